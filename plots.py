@@ -1,0 +1,6 @@
+def sadt_step(*a, **k):
+    pass
+
+
+def summary(*a, **k):
+    pass

@@ -1,0 +1,412 @@
+"""SADT: Stochastic Augmented-Based Dual-Teaching for Semi-Supervised Medical Image Segmentation.
+
+Liu et al., Computers, Materials & Continua 82(1), 2025, doi 10.32604/cmc.2024.056478.
+
+A U-Net first learns from the few labelled images. It then goes on as a student, on images that
+are part labelled and part unlabelled: a box of the one is pasted into the other. Teacher 1 labels
+the unlabelled part, bar the pixels that it is least sure of. Teacher 2 gives the features that
+the student's own, perturbed, must match class by class. Both are running averages of the student.
+
+    X_l, Y_l      labelled images and their labels; the batch's halves are i and j
+    X_u, Y_hat    unlabelled images and Teacher 1's pseudo-labels; the halves are p and q
+    M_cut         False inside the pasted box, True around it
+    M_filter      True where a pseudo-label is sure enough to be used
+    X_mix         a labelled box in a labelled image
+    X_in, X_out   an unlabelled box in a labelled image, and the reverse
+    Q             the student's logits
+    B, C, H, W    images, classes, height and width
+
+    python sadt.py                                            # synthetic hearts, a minute
+    python sadt.py --data acdc --ratio 0.05                   # the paper's protocol, for a GPU
+    python sadt.py --data acdc --ratio 0.05 --preset fast     # for a laptop
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import data
+import plots
+from metrics import IGNORE, seg_loss
+from run import Count, Positive, Run, Settings, Share, Weight, find, parse, predict, short_errors
+from unet import UNet
+
+Inputs = Literal["labelled+mix", "mix", "labelled+both-mixes", "labelled"]
+
+
+@dataclass
+class Config(Settings):
+    """Train SADT, or a baseline, on a few labelled images and many unlabelled ones."""
+
+    # The defaults are the `paper` preset on ACDC. In brackets: where each value comes from.
+    method: Literal["sadt", "bcp", "supervised"] = "sadt"  # the baselines only change settings
+    ratio: Share = 0.1  # share of the training cases that keep their labels; 1 for a folder
+    width: Positive = 16  # channels of the U-Net's first level (BCP)
+    batch: Annotated[int, 4, 4096] = 24  # half labelled, half not; a multiple of 4 (Sec. 4.3)
+    pretrain_steps: Count = 10_000  # of stage 1 (Sec. 4.3)
+    steps: Count = 30_000  # T, of stage 2 (Sec. 4.3)
+    optimizer: Literal["sgd", "adamw"] = "sgd"  # SGD has momentum 0.9 (Sec. 4.3)
+    lr: Weight = 0.01  # the learning rate at the start of each stage (Sec. 4.3)
+    lr_end: Share = 0.1  # and at its end, as a share of that (Sec. 4.3)
+    weight_decay: Weight = 5e-4  # (Sec. 4.3)
+    ema: Share = 0.999  # the alpha of Sec. 3.1: how much of itself a teacher keeps
+    box: Share = 2 / 3  # the beta of Sec. 3.2: the side of M_cut's box
+    pretrain_on: Inputs = "labelled+mix"  # what stage 1 sees (Sec. 3.2; ablated in Table 6)
+    beta_0: Share = 0.2  # share of pseudo-labels filtered at first (U2PL); 0: no filter (Table 7)
+    filter_per_class: bool = False  # one entropy threshold for each class (ours)
+    largest_component: bool = False  # pseudo-labels keep one region a class (BCP, on ACDC only)
+    alpha: Weight = 0.5  # weight of pseudo-labelled pixels in Eq. 3-4 (BCP)
+    lambda_sup: Weight = 1.0  # weight of L_sup (Sec. 3.1); 0: none (Table 8)
+    lambda_d: Weight = 0.5  # weight of the deep contrastive loss (Sec. 4.5.5); 0: none (Table 10)
+    lambda_s: Weight = 0.5  # weight of the shallow contrastive loss (Sec. 4.5.5)
+    lambda_consistency: Weight = 0.0  # weight of the loss that Table 8's last row tries and drops
+    tau: Annotated[float, 0.02, 100] = 0.5  # the temperature of Eq. 6 (ELN)
+    patch: Positive = 16  # h, the side of Eq. 6's patches (ours)
+    patches: Positive = 16  # patches sampled from each feature space in a step (ours)
+    k: Annotated[int, 0, 4] = 2  # K, the most perturbations in a step (Sec. 4.5.4); 0: none
+    fixed_perturbations: bool = False  # always the pool's first K, at one strength (Table 9)
+
+
+def preset(cfg: Config) -> dict[str, Any]:
+    """What --data, --preset and --method change in the defaults above. A flag overrides it."""
+    values: dict[str, Any] = {"largest_component": cfg.data == "acdc"}
+    if cfg.data not in data.NAMED:
+        values |= dict(ratio=1.0)
+    if cfg.data.startswith("isic") and cfg.data in data.NAMED:  # Sec. 4.3; the size is UGCL's
+        values |= dict(size=(224, 224), batch=16, pretrain_steps=2000, steps=6000)
+    if cfg.preset != "paper":  # our recipe for short runs; docs/sadt.md gives the reasons
+        values |= dict(size=(128, 128), batch=12, pretrain_steps=1000, steps=5000, ema=0.99)
+        values |= dict(optimizer="adamw", lr=2e-3, lr_end=0.02, weight_decay=0.01)
+        values |= dict(zoom=0.3, jitter=0.4, filter_per_class=True, patch=8)
+        values |= dict(lambda_sup=0.25, lambda_d=0.05, lambda_s=0.05)
+    if cfg.preset == "demo":
+        values |= dict(size=(64, 64), width=8, pretrain_steps=300, steps=700, lr=5e-3, ema=0.98)
+    if cfg.method == "bcp":
+        values |= dict(pretrain_on="mix", beta_0=0.0, lambda_sup=0.0, lambda_d=0.0, lambda_s=0.0)
+        if cfg.preset == "paper":
+            values |= dict(ema=0.99, lr_end=1.0, weight_decay=1e-4)
+    if cfg.method == "supervised":
+        values |= dict(pretrain_on="labelled", lambda_sup=1.0)
+    return values
+
+
+# Sec. 3.1: the student and its teachers ----------------------------------------------------------
+
+
+class Network(nn.Module):
+    """A U-Net with the deep and shallow projectors H_d and H_s, which serve only in training."""
+
+    def __init__(self, channels: int, classes: int, width: int) -> None:
+        super().__init__()
+        self.unet = UNet(channels, classes, width)
+        # Ours: two 1 x 1 convolutions each, written as linear layers on a pixel's channels.
+        self.projectors = nn.ModuleList(
+            nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 32))
+            for inputs in (4 * width, width)
+        )
+
+
+@torch.no_grad()
+def ema_update(teacher: nn.Module, student: nn.Module, ema: float) -> None:
+    """theta_t = ema theta_t + (1 - ema) theta_s, for BatchNorm's statistics too."""
+    for t, s in zip(teacher.state_dict().values(), student.state_dict().values(), strict=True):
+        if t.is_floating_point():
+            t.lerp_(s, 1 - ema)
+        else:
+            t.copy_(s)  # BatchNorm's count of batches
+
+
+# Sec. 3.2: effective copy-paste ------------------------------------------------------------------
+
+
+def cut_mask(images: Tensor, box: float) -> Tensor:
+    """M_cut (H, W). The paper's "zero-centred" box lies at random, one for the batch, as in BCP."""
+    height, width = images.shape[-2:]
+    h, w = int(box * height), int(box * width)
+    top, left = (int(torch.randint(room + 1, ())) for room in (height - h, width - w))
+    M_cut = torch.ones(height, width, dtype=torch.bool, device=images.device)
+    M_cut[top : top + h, left : left + w].fill_(False)
+    return M_cut
+
+
+def paste(around: Tensor, inside: Tensor, M_cut: Tensor) -> Tensor:
+    """around * M_cut + inside * (1 - M_cut), for images and for labels alike."""
+    return torch.where(M_cut, around, inside)
+
+
+def labelled_inputs(
+    kind: Inputs, X_l: Tensor, Y_l: Tensor, M_cut: Tensor
+) -> list[Sequence[Tensor]]:
+    """The pairs (X_l, Y_l) and (X_mix, Y_mix), or the alternatives of Table 6."""
+    (X_i, X_j), (Y_i, Y_j) = X_l.chunk(2), Y_l.chunk(2)
+    pairs: list[Sequence[Tensor]] = [(X_l, Y_l)] if "labelled" in kind else []
+    if "mix" in kind:
+        pairs.append((paste(X_i, X_j, M_cut), paste(Y_i, Y_j, M_cut)))
+    if "both" in kind:
+        pairs.append((paste(X_j, X_i, M_cut), paste(Y_j, Y_i, M_cut)))
+    return pairs
+
+
+def pretrain_loss(cfg: Config, unet: nn.Module, X_l: Tensor, Y_l: Tensor) -> Tensor:
+    """L_pre = L_seg(P_l, Y_l) + L_seg(P_mix, Y_mix)."""
+    M_cut = cut_mask(X_l, cfg.box)
+    Xs, Ys = zip(*labelled_inputs(cfg.pretrain_on, X_l, Y_l, M_cut), strict=True)
+    Ps = unet(data.jitter(torch.cat(Xs), cfg.jitter)).split([len(X) for X in Xs])
+    if cfg.pretrain_on == "mix":  # BCP scores the box and its surround apart
+        return seg_loss(Ps[0], Ys[0], M_cut) + seg_loss(Ps[0], Ys[0], ~M_cut)
+    return torch.stack([seg_loss(P, Y) for P, Y in zip(Ps, Ys, strict=True)]).sum()
+
+
+def entropy(probs: Tensor) -> Tensor:
+    """H(p) = -sum_c p_c log p_c: from (B, C, H, W) to (B, H, W)."""
+    return -(probs * probs.clamp(min=1e-30).log()).sum(dim=1)
+
+
+def entropy_filter(probs: Tensor, beta_t: float, per_class: bool = False) -> Tensor:
+    """M_filter (B, H, W): drop the share beta_t of the pixels that Teacher 1 is least sure of."""
+    H = entropy(probs)
+    # Departure: the text's "beta_t-th percentile" would keep nothing once beta_t reaches 0.
+    if not per_class:
+        eta = H.flatten().kthvalue(max(1, round((1 - beta_t) * H.numel()))).values
+        return H <= eta
+    # Ours. A heart is a few percent of the pixels, and the least sure: one eta drops most of it.
+    Y_hat = probs.max(dim=1).indices
+    classes = torch.arange(probs.shape[1], device=probs.device)
+    by_class = torch.where(Y_hat.flatten() == classes[:, None], H.flatten(), torch.nan)
+    return H <= by_class.nanquantile(1 - beta_t, dim=1, interpolation="higher")[Y_hat]
+
+
+def bidirectional(labelled: Tensor, unlabelled: Tensor, M_cut: Tensor) -> Tensor:
+    """Eq. 1 on images, Eq. 2 on labels. The "in" half of the result comes first, then "out"."""
+    (i, j), (p, q) = labelled.chunk(2), unlabelled.chunk(2)
+    # X_in = X_j M_cut + X_p (1 - M_cut);  X_out = X_q M_cut + X_i (1 - M_cut)
+    return torch.cat([paste(j, p, M_cut), paste(q, i, M_cut)])
+
+
+class Mixed(NamedTuple):
+    X: Tensor  # X_in, then X_out: (B, channels, H, W)
+    Y: Tensor  # Y_in, then Y_out: (B, H, W)
+    M_cut: Tensor  # (H, W)
+    probs: Tensor  # Teacher 1's, of X_u: (B, C, H, W)
+    Y_hat: Tensor  # the pseudo-labels before the filter: (B, H, W)
+    Y_kept: Tensor  # and after it
+
+
+@torch.no_grad()
+def mix(cfg: Config, teacher1: nn.Module, X_l: Tensor, Y_l: Tensor, X_u: Tensor, t: int) -> Mixed:
+    """Pseudo-label the unlabelled images, filter, and copy-paste both ways (Fig. 2)."""
+    probs = teacher1(X_u).softmax(dim=1)
+    Y_hat = probs.max(dim=1).indices.to(Y_l.dtype)
+    if cfg.largest_component:  # from BCP; not in SADT's text
+        Y_hat = data.largest_components(Y_hat, classes=probs.shape[1])
+    Y_kept = Y_hat
+    if beta_t := cfg.beta_0 * (1 - t / max(1, cfg.steps)):
+        M_filter = entropy_filter(probs, beta_t, cfg.filter_per_class)
+        # Departure: Eq. 2 multiplies by M_filter, which would call a filtered pixel background.
+        Y_kept = Y_hat.masked_fill(~M_filter, IGNORE)
+    M_cut = cut_mask(X_l, cfg.box)
+    X = bidirectional(X_l, X_u, M_cut)  # Eq. 1
+    Y = bidirectional(Y_l, Y_kept, M_cut)  # Eq. 2
+    return Mixed(X, Y, M_cut, probs, Y_hat, Y_kept)
+
+
+def partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Tensor:
+    """L_part = L_in + L_out. M_filter is already in Y, whose IGNORE pixels L_seg leaves out."""
+    (Q_in, Q_out), (Y_in, Y_out) = Q.chunk(2), Y.chunk(2)
+    # Eq. 3: L_in = L_seg(Q_in, Y_in) M_cut + alpha L_seg(Q_in, Y_in) (1 - M_cut) M_filter
+    L_in = seg_loss(Q_in, Y_in, M_cut) + alpha * seg_loss(Q_in, Y_in, ~M_cut)
+    # Eq. 4: L_out = L_seg(Q_out, Y_out) (1 - M_cut) + alpha L_seg(Q_out, Y_out) M_cut M_filter
+    L_out = seg_loss(Q_out, Y_out, ~M_cut) + alpha * seg_loss(Q_out, Y_out, M_cut)
+    return L_in + L_out
+
+
+def supervised_loss(
+    cfg: Config, unet: nn.Module, X_l: Tensor, Y_l: Tensor, M_cut: Tensor
+) -> Tensor:
+    """L_sup = L_seg(Q_l + Q_mix, Y_l + Y_mix), where "+" joins two batches."""
+    Xs, Ys = zip(*labelled_inputs("labelled+mix", X_l, Y_l, M_cut), strict=True)
+    return seg_loss(unet(data.jitter(torch.cat(Xs), cfg.jitter)), torch.cat(Ys))
+
+
+# Sec. 3.3: deep-shallow spatial contrastive learning ---------------------------------------------
+
+
+def contrastive_loss(f: Tensor, f_teacher: Tensor, labels: Tensor, tau: float) -> Tensor:
+    """Eq. 6 within each of N patches of P pixels: embeddings (N, P, D), labels (N, P)."""
+    # d(f_i, f~_j) = exp(cos(f_i, f~_j) / tau)
+    log_d = (F.normalize(f, dim=2) / tau) @ F.normalize(f_teacher, dim=2).mT  # (N, P, P)
+    d = log_d.exp()
+    V = labels != IGNORE  # a filtered pixel has no class, so it takes no part
+    same = labels[:, :, None] == labels[:, None, :]
+    positive, negative = same & V[:, None, :], ~same & V[:, None, :]  # Omega_p and Omega_n of i
+    # Eq. 6: -log(d_ij / (d_ij + sum_{k in Omega_n} d_ik)), for each i and each j in Omega_p
+    pairs = (d + (d * negative).sum(dim=2, keepdim=True)).log() - log_d
+    # Departure: the mean over Omega_p. The printed sum grows with h^2 and drowns the other losses.
+    per_pixel = (pairs * positive).sum(dim=2) / positive.sum(dim=2).clamp(min=1)
+    return per_pixel.sum() / V.sum().clamp(min=1)
+
+
+def sample_patches(maps: Sequence[Tensor], labels: Tensor, h: int, count: int) -> list[Tensor]:
+    """The same h x h patches from each of `maps` (B, D, H, W), and last from `labels` (B, H, W).
+
+    A patch of one class has no negatives and adds 0 to Eq. 6, so those with a boundary go first.
+    """
+    h = min(h, *labels.shape[1:])
+    tiles = labels.unfold(1, h, h).unfold(2, h, h).flatten(3)  # (B, H/h, W/h, h^2)
+    has_boundary = tiles.amin(dim=3) < tiles.masked_fill(tiles == IGNORE, 0).amax(dim=3)
+    priority = (has_boundary + torch.rand(has_boundary.shape, device=labels.device)).flatten()
+    chosen = priority.topk(min(count, len(priority))).indices
+    pixel = torch.arange(labels.numel(), device=labels.device).view(labels.shape)
+    pixels = pixel.unfold(1, h, h).unfold(2, h, h).reshape(-1, h * h)[chosen]  # (N, P)
+    features = [m.permute(0, 2, 3, 1).flatten(0, 2)[pixels].float() for m in maps]  # (N, P, D)
+    return [*features, labels.flatten()[pixels]]
+
+
+def dsscl_loss(
+    cfg: Config,
+    student: Network,
+    teacher2: Network,
+    maps: Sequence[Tensor],
+    teacher_maps: Sequence[Tensor],
+    Y: Tensor,
+) -> Tensor:
+    """L_contra = lambda_d L_contra_d + lambda_s L_contra_s."""
+    losses = []
+    for space, weight in enumerate([cfg.lambda_d, cfg.lambda_s]):
+        stride = Y.shape[-1] // maps[space].shape[-1]
+        labels = Y[:, stride // 2 :: stride, stride // 2 :: stride]
+        pair = [maps[space], teacher_maps[space]]
+        f, f_teacher, labels = sample_patches(pair, labels, cfg.patch, cfg.patches)
+        f = student.projectors[space](perturb(f, cfg.k, cfg.fixed_perturbations))
+        f_teacher = teacher2.projectors[space](f_teacher)
+        losses.append(weight * contrastive_loss(f, f_teacher, labels, cfg.tau))
+    return losses[0] + losses[1]
+
+
+# Sec. 3.4: the stochastic feature perturbation pool ----------------------------------------------
+# We could not read the paper's Table 1. These four come from CCT and UniMatch, on which it builds.
+# Each takes features (N, P, D) and a strength s from 0 to 0.5.
+
+
+def drop_channels(f: Tensor, s: float) -> Tensor:
+    return f * F.dropout(torch.ones_like(f[:, :1]), s)
+
+
+def drop_elements(f: Tensor, s: float) -> Tensor:
+    return F.dropout(f, s)
+
+
+def add_noise(f: Tensor, s: float) -> Tensor:
+    return f * torch.empty_like(f).uniform_(1 - s, 1 + s)
+
+
+def drop_most_active(f: Tensor, s: float) -> Tensor:
+    activity = f.detach().mean(dim=2, keepdim=True)
+    return f * (activity <= activity.quantile(1 - s / 2, dim=1, keepdim=True))
+
+
+POOL = (drop_channels, drop_elements, add_noise, drop_most_active)
+
+
+def perturb(f: Tensor, k: int, fixed: bool = False) -> Tensor:
+    """SFPP: from none to K of the pool's perturbations, each at a random strength."""
+    drawn = torch.randperm(len(POOL))[: int(torch.randint(k + 1, ()))].tolist()
+    for index in range(k) if fixed else drawn:
+        f = POOL[index](f, 0.25 if fixed else 0.5 * float(torch.rand(())))
+    return f
+
+
+# Training ----------------------------------------------------------------------------------------
+
+
+def total_loss(
+    cfg: Config, student: Network, teacher2: Network, X_l: Tensor, Y_l: Tensor, mixed: Mixed
+) -> dict[str, Tensor]:
+    """The terms of L = L_sup + L_part + L_contra (Sec. 3.1). One of weight 0 is not computed."""
+    Q, *maps = student.unet.features(data.jitter(mixed.X, cfg.jitter))  # Eq. 5
+    L = {"L_part": partial_loss(Q, mixed.Y, mixed.M_cut, cfg.alpha)}
+    if cfg.lambda_sup:
+        L["L_sup"] = cfg.lambda_sup * supervised_loss(cfg, student.unet, X_l, Y_l, mixed.M_cut)
+    if cfg.lambda_d or cfg.lambda_s or cfg.lambda_consistency:
+        Q_teacher, *teacher_maps = teacher2.unet.features(mixed.X)
+        L["L_contra"] = dsscl_loss(cfg, student, teacher2, maps, teacher_maps, mixed.Y)
+        if cfg.lambda_consistency:
+            gap = F.mse_loss(Q.softmax(dim=1), Q_teacher.softmax(dim=1))
+            L["L_consistency"] = cfg.lambda_consistency * gap
+    return L
+
+
+def make_optimizer(cfg: Config, net: nn.Module) -> torch.optim.Optimizer:
+    if cfg.optimizer == "adamw":
+        return torch.optim.AdamW(net.parameters(), weight_decay=cfg.weight_decay, fused=True)
+    return torch.optim.SGD(net.parameters(), momentum=0.9, weight_decay=cfg.weight_decay)
+
+
+def learning_rate(cfg: Config, progress: float) -> float:
+    """The polynomial schedule of Sec. 4.3, with UGCL's power. It restarts in each stage."""
+    return float(cfg.lr * (cfg.lr_end + (1 - cfg.lr_end) * (1 - progress) ** 0.9))
+
+
+def pretrain(cfg: Config, run: Run, unet: UNet) -> None:
+    """Stage 1: labelled images alone. `unet` ends with its best weights on validation."""
+    optimizer = make_optimizer(cfg, unet)
+    for t in run.steps("pre-training", cfg.pretrain_steps, unet, [unet, optimizer]):
+        X_l, Y_l = run.batch("labelled", cfg.batch // 2)
+        L_pre = pretrain_loss(cfg, unet, X_l, Y_l)
+        run.descend(optimizer, learning_rate(cfg, t / cfg.pretrain_steps), L_pre=L_pre)
+
+
+def self_train(cfg: Config, run: Run, student: Network) -> None:
+    """Stage 2: the student and both teachers start from stage 1's weights."""
+    # With one start and one EMA rule, the teachers' U-Nets keep equal weights: they differ in role
+    # alone. Both stay in train mode, with dropout and batch statistics, as BCP's teacher does.
+    teacher1 = run.place(copy.deepcopy(student.unet)).requires_grad_(False)
+    teacher2 = run.place(copy.deepcopy(student)).requires_grad_(False)
+    optimizer = make_optimizer(cfg, student)
+    parts = (student, teacher1, teacher2, optimizer)
+    for t in run.steps("self-training", cfg.steps, student.unet, parts):
+        lr = learning_rate(cfg, t / cfg.steps)
+        X_l, Y_l = run.batch("labelled", cfg.batch // 2)
+        if cfg.method == "supervised":  # stage 1 goes on, so that all methods take as many steps
+            run.descend(optimizer, lr, L_sup=pretrain_loss(cfg, student.unet, X_l, Y_l))
+            continue
+        X_u, _ = run.batch("unlabelled", cfg.batch // 2)
+        mixed = mix(cfg, teacher1, X_l, Y_l, X_u, t)
+        run.descend(optimizer, lr, **total_loss(cfg, student, teacher2, X_l, Y_l, mixed))
+        ema_update(teacher1, student.unet, cfg.ema)
+        ema_update(teacher2, student, cfg.ema)
+
+        run.log_shares(predicted=mixed.Y_hat, kept=mixed.Y_kept)
+        if t == 0:
+            plots.sadt_step(run.out, X_u, entropy(mixed.probs), **mixed._asdict())
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with short_errors():
+        cfg = parse(Config, preset, "isic2018", argv)
+        if cfg.predict is not None:
+            return predict(cfg)
+        if cfg.batch % 4:
+            raise data.InputError(
+                "--batch must be a multiple of 4: it is split into i, j, p and q."
+            )
+        splits = data.semi_supervised(cfg.data, find(cfg, isic_test_share=0.3), cfg.ratio)
+        run = Run("sadt", cfg, splits)
+        run.plan(cfg.pretrain_steps + cfg.steps, cost=cfg.pretrain_steps + 2 * cfg.steps)
+        student = run.place(Network(run.channels, run.classes, cfg.width))
+
+        pretrain(cfg, run, student.unet)
+        stage_1 = run.once("stage 1", lambda: run.dice(student.unet))
+        self_train(cfg, run, student)
+
+        plots.summary(run.out, run.examples(student.unet))
+        run.finish(student.unet, labelled=len(run.scans["labelled"].images), pretrain=stage_1)
+
+
+if __name__ == "__main__":
+    main()
