@@ -25,7 +25,8 @@ from tqdm import tqdm
 import files
 from files import Case, InputError, Legend, note
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 Splits = dict[str, list[Case]]
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -139,7 +140,7 @@ def _hold_out(cases: list[Case], share: float, seed: int) -> Splits:
     return {"train": labelled[:cut] + unlabelled, "val": [], "test": labelled[cut:]}
 
 
-def _listed(cases: list[Case], root: Path) -> tuple[set[str], dict[str, str]]:
+def read_lists(cases: list[Case], root: Path) -> tuple[set[str], dict[str, str]]:
     """The splits that have a list file, and the split of each case that one names."""
     names = {case.name for case in cases}
     lists = [split for split in ("train", "val", "test") if (root / f"{split}.list").exists()]
@@ -155,7 +156,7 @@ def _listed(cases: list[Case], root: Path) -> tuple[set[str], dict[str, str]]:
 
 
 def _split_folder(cases: list[Case], root: Path, seed: int) -> Splits:
-    lists, listed = _listed(cases, root)
+    lists, listed = read_lists(cases, root)
     count = sum(case.labelled for case in cases)
     shares = {"test": 0.2 if count >= 10 else 0.0, "val": 0.1, "train": 0.7}
     shares = {split: share for split, share in shares.items() if split not in lists}

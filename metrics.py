@@ -51,6 +51,13 @@ def dice(pred: np.ndarray, truth: np.ndarray) -> float:
     return float(2 * np.count_nonzero(np.logical_and(pred, truth)) / total) if total else 1.0
 
 
+def mean_dice(a: np.ndarray, b: np.ndarray) -> float:
+    """Dice of two arrays of class numbers, averaged over the foreground classes in either."""
+    masks = ((a == c, b == c) for c in range(1, int(max(a.max(), b.max())) + 1))
+    scores = [dice(*pair) for pair in masks if pair[0].any() or pair[1].any()]
+    return float(np.mean(scores)) if scores else 1.0
+
+
 def jaccard(pred: np.ndarray, truth: np.ndarray) -> float:
     """|P and T| / |P or T|, as a fraction."""
     overlap = dice(pred, truth)
@@ -100,7 +107,7 @@ def _distances(
 
 def _bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
     first = np.flatnonzero(mask.reshape(len(mask), -1).any(axis=1))
-    rest = _bounding_box(mask.any(axis=0)) if mask.ndim > 1 else ()
+    rest = _bounding_box(np.asarray(mask.any(axis=0))) if mask.ndim > 1 else ()
     return (slice(first[0], first[-1] + 1), *rest)
 
 

@@ -4,19 +4,25 @@ import argparse
 import copy
 import ctypes
 import dataclasses
+import functools
 import hashlib
 import inspect
+import itertools
 import json
 import math
+import multiprocessing
 import os
 import platform
 import re
+import signal
 import statistics
 import sys
+import threading
 import time
 import types
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -144,7 +150,9 @@ def parse(
             shown = "demo for synthetic data, paper for a named set, fast for a folder"
         elif field.name == "data" or len(set(values.values())) == 1:
             shown = str(field.default if field.name == "data" else values["paper"])
-        text = f"{comments[field.name]} [{shown.replace('None', 'auto')}]".replace("%", "%%")
+        text = f"{comments.get(field.name, '')} [{shown.replace('None', 'auto')}]".replace(
+            "%", "%%"
+        )
         parser.add_argument(flag(field.name), help=text, **_argument(field.type))
     given = vars(parser.parse_args(argv))
     if "size" in given:
@@ -208,7 +216,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the kernel, and every step faults it back in."""
+    """Or glibc would return each large tensor to the kernel, and every step fault it back in."""
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_max = -1, -4  # from malloc.h
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
@@ -220,8 +228,32 @@ def place(net: Net, device: torch.device, bfloat16: bool) -> Net:
     layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
     for module in net.modules():
         if isinstance(module, unet.Trunk):
-            module.bfloat16, module.layout = bfloat16, layout
+            module.use_bfloat16, module.layout = bfloat16, layout
     return net.to(device, memory_format=layout)  # type: ignore[call-overload,no-any-return]
+
+
+@functools.cache
+def _workers() -> ProcessPoolExecutor:
+    context = multiprocessing.get_context("spawn")  # forking a process that has threads is unsafe
+    return ProcessPoolExecutor(min(data.CORES, 61), context, _start_worker)  # Windows allows 61
+
+
+def _start_worker() -> None:
+    """Leave Ctrl-C to the parent, and end when it ends, even if it is killed."""
+
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def in_processes(work: Callable[..., T], jobs: Sequence[tuple[Any, ...]]) -> list[T]:
+    """`work(*job)` for each job, on every core. Threads would not do: pydensecrf holds the GIL."""
+    chunk = max(1, min(8, len(jobs) // (4 * data.CORES)))
+    return list(_workers().map(work, *zip(*jobs, strict=True), chunksize=chunk))
 
 
 # Stored files ------------------------------------------------------------------------------------
@@ -251,7 +283,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _encoding(stored: dict[str, Any]) -> Encoding:
-    return Encoding(**stored | {"legend": Legend(**stored["legend"])})
+    return Encoding(stored["size"], stored["norm"], stored["channels"], Legend(**stored["legend"]))
 
 
 def _weights(net: nn.Module) -> dict[str, Tensor]:
@@ -284,12 +316,11 @@ def each_case(
 
 def validate(net: nn.Module, scans: Scans) -> dict[str, float]:
     """Mean Dice at the network's own size, which is quick, and each class's predicted share."""
-    training, counts = net.training, []
-    for name, logits in each_case(net.eval(), scans, scans.cases):
+    counts = []
+    for name, logits in each_case(net, scans, scans.cases):
         classes = logits.shape[1]
         pairs = logits.max(dim=1).indices * classes + scans.labels[name]
         counts.append(pairs.flatten().bincount(minlength=classes**2).view(classes, classes))
-    net.train(training)
     confusion = torch.stack(counts).cpu().double()  # (cases, predicted, true)
     dice = 2 * confusion.diagonal(dim1=1, dim2=2) / (confusion.sum(dim=1) + confusion.sum(dim=2))
     shares = confusion.sum(dim=(0, 2)) / confusion.sum()
@@ -386,8 +417,20 @@ def report(results: dict[str, Any], out: Path) -> None:
     for split, row in rows.items():
         cells = (f"{row[k]:{len(COLUMNS[k]) + 3}.{0 if k == 'missed' else 2}f}" for k in keys)
         print(f"{split:5}" + "".join(cells))
+    if "pretrain" in results:
+        scores = (f"{split} {dice:.2f}" for split, dice in results["pretrain"].items())
+        print(f"\nDice % after pre-training alone: {', '.join(scores)}")
+    if "rounds" in results:
+        split, key = ("test", "dice") if "test" in rows else ("val", "val_dice")
+        print(f"\nround   labelled images   {split:>4} Dice %")
+        for row in results["rounds"]:
+            print(f"{row['round']:5}{row['labelled']:18}{row[key]:14.2f}")
     if "test" not in rows:
         print("There is no test set, and the validation scores are optimistic.")
+    if "rounds" in results:
+        key = "dice" if "test" in rows else "val_dice"
+        rounds = (f"{r['labelled']}: {r[key]:.1f}" for r in results["rounds"])
+        print(f"Labelled images and {list(rows)[-1]} Dice %, by round: {', '.join(rounds)}")
     if "pretrain" in results:
         scores = (f"{split} {dice:.2f}" for split, dice in results["pretrain"].items())
         print(f"Dice % after pre-training alone: {', '.join(scores)}")
@@ -459,6 +502,7 @@ class Run:
             "weights": None,  # what the last of them ended with
             "stage": None,  # the stage under way
             "once": {},
+            "timings": {},  # of each stage and each `once`, in seconds
             "log": [],
             "step_seconds": [],
         }
@@ -479,12 +523,12 @@ class Run:
         self.planned, self.cost, self.unsaved = 0, 0.0, 0
         self._describe()
         self.sources: dict[str, tuple[Tensor, Tensor | None]] = {}
-        labelled = self.scans["labelled"]
-        self.train_on("labelled", labelled.images, torch.cat(list(labelled.labels.values())))
+        self.train_on({})
         if unlabelled := self.scans.get("unlabelled"):
             if not unlabelled.cases:
                 note("every training case has a label, so they serve as the unlabelled ones too.")
-            self.train_on("unlabelled", (unlabelled if unlabelled.cases else labelled).images, None)
+                unlabelled = self.scans["labelled"]
+            self.sources["unlabelled"] = unlabelled.images, None
         keep_freed_memory()
         self._seed("start")
 
@@ -533,7 +577,8 @@ class Run:
             }
             for source in (old, config)
         )
-        names = sorted(before if growing else before | now)
+        # While a person labels, the pool may gain and lose images.
+        names = sorted(before.keys() - old["cases"]["pool"].keys() if growing else before | now)
         if not changes and (moved := [n for n in names if before.get(n) != now.get(n)]):
             changes = [f"{len(moved)} case(s) were added, removed or changed, such as '{moved[0]}'"]
         if changes:
@@ -557,7 +602,13 @@ class Run:
         for case in (case for members in frozen.values() for case in members):
             if not case.labelled:
                 raise InputError(f"The mask of '{case.name}' is gone. Put it back.")
-        drafts = self.state.get("drafts", [])
+        # A case that a list holds out stays out, even if it gets its mask only now.
+        for split in ("val", "test"):
+            if Path(self.cfg.data, f"{split}.list").expanduser().exists():
+                for case in splits[split]:
+                    cases.pop(case.name, None)
+        queues = [value for key, value in self.state["once"].items() if key.startswith("queue")]
+        drafts = {draft for queue in queues for draft in queue}
         copied = [c for c in cases.values() if f"{c.name} {files.checksum(c.mask)}" in drafts]
         if copied:
             note(
@@ -593,9 +644,15 @@ class Run:
                 module.compile()
         return net
 
-    def train_on(self, split: str, images: Tensor, labels: Tensor | None) -> None:
-        """Set the slices that `batch(split)` draws from."""
-        self.sources[split] = images, labels
+    def train_on(self, extra: dict[str, Tensor]) -> int:
+        """Draw "labelled" batches from that split and these pool cases. Counts the slices."""
+        start = self.scans["labelled"]
+        images, labels = start.images, list(start.labels.values())
+        if names := [name for name in extra if name in self.scans["pool"].cases]:
+            images = torch.cat([images, self.scans["pool"].of(names)])
+            labels += [extra[name].to(self.device) for name in names]
+        self.sources["labelled"] = images, torch.cat(labels)
+        return len(images)
 
     def batch(self, split: str, size: int) -> tuple[Tensor, Tensor]:
         """`size` random slices of a split, augmented, and their labels if it has any."""
@@ -608,13 +665,19 @@ class Run:
         """Announce the whole run's steps, and how many first-stage steps they cost as much as."""
         self.planned, self.cost = steps, cost or steps
 
-    def once(self, key: str, compute: Callable[[], T]) -> T:
-        """`compute()`, or what it gave before the run was interrupted."""
+    def once(self, key: str, compute: Callable[..., T], *arguments: Any) -> T:
+        """`compute(*arguments)`, or what that gave before the run was interrupted."""
         if key not in self.state["once"]:
             self._seed(key)
-            self.state["once"][key] = compute()
+            began = time.perf_counter()
+            self.state["once"][key] = compute(*arguments)
+            self.state["timings"][key] = time.perf_counter() - began
             self.save()
-        return copy.deepcopy(self.state["once"][key])  # type: ignore[no-any-return]
+        return self.state["once"][key]  # type: ignore[no-any-return]
+
+    def recall(self, key: str) -> Any:
+        """What `once` stored under this key, if anything."""
+        return self.state["once"].get(key)
 
     def steps(
         self,
@@ -669,6 +732,7 @@ class Run:
             net.load_state_dict(now["best"])
         self.state |= {"stage": None, "weights": _weights(net)}
         self.state["step_seconds"] = now["seconds"] or self.state["step_seconds"]
+        self.state["timings"][stage] = sum(now["seconds"])
         self.state["done"].append(stage)
         self.save()
 
@@ -777,13 +841,14 @@ class Run:
         for name, total in now["sums"].items():
             mean = (total / now["summed"]).tolist()
             row |= {f"{name}_{c}": x for c, x in enumerate(mean)} if total.ndim else {name: mean}
-        scores = validate(net, self.scans["val"])
+        scores = validate(net.eval(), self.scans["val"])
         self.state["log"].append(row | scores)
         now["sums"], now["summed"] = {}, 0
         if merit != "last":
             now["merits"].append(merit() if callable(merit) else scores["val_dice"])
             if since_best(now["merits"]) == 0:
                 now["best"] = _weights(net)
+        net.train()
         return scores["val_dice"]
 
     def _warn_if_long(self, seconds: list[float]) -> None:
@@ -797,3 +862,122 @@ class Run:
 def since_best(merits: Sequence[float]) -> int:
     """How many validations have passed since the best one."""
     return len(merits) - 1 - int(np.argmax(merits)) if merits else 0
+
+
+# The oracle --------------------------------------------------------------------------------------
+
+
+class Oracle:
+    """DSAL's strong labeller, and its books. It alone holds the masks of the pool.
+
+    Simulated, it hands over the masks that it is asked for. For a person, it writes a queue; the
+    answer is whatever new masks the folder holds at the next call.
+    """
+
+    def __init__(
+        self, run: Run, human: bool, draw: Callable[[Path, np.ndarray, np.ndarray], None]
+    ) -> None:
+        self.run, self.human, self.draw, self.pool = run, human, draw, run.scans["pool"]
+        self._masks, self.pool.labels = self.pool.labels, {}
+        self.labels: dict[str, Tensor] = {}  # its answers so far
+        self.rounds: list[dict[str, Any]] = []
+        self.queries: list[dict[str, Any]] = []
+        self.waiting: Path | None = None  # the queue that a person has yet to work on
+
+    def unlabelled(self, among: Iterable[str] | None = None) -> list[str]:
+        names = self.pool.cases if among is None else among
+        return [name for name in names if name in self.pool.cases and name not in self.labels]
+
+    def _paid_for(self) -> list[Tensor]:
+        start = (self.run.scans[split].labels.values() for split in ("labelled", "val"))
+        return [*itertools.chain(*start), *self.labels.values()]
+
+    def slices(self) -> int:
+        """The 2D images labelled so far, validation included."""
+        return sum(map(len, self._paid_for()))
+
+    def all_have_foreground(self) -> bool:
+        return all(labels.any() for labels in self._paid_for())
+
+    def ask(self, t: int, names: list[str], net: nn.Module) -> bool:
+        """Have round t's cases labelled. False if that is still to be done."""
+        if self.human:
+            new = self.unlabelled(among=self._masks)
+            if not (new or self.run.recall(f"answers {t}")):
+                self.waiting = self.run.out / "queue" / f"round-{t}"
+                self.run.once(f"queue {t}", self._write_queue, self.waiting, names, net)
+                return False
+            names = self.run.once(f"answers {t}", lambda: new)
+            if gone := [name for name in names if name not in self._masks]:
+                raise InputError(f"The mask of '{gone[0]}', from round {t}, is gone. Put it back.")
+        self.labels |= {name: self._masks[name] for name in names}
+        return True
+
+    def _write_queue(self, folder: Path, names: list[str], net: nn.Module) -> list[str]:
+        """Returns the drafts' checksums, by which a mere copy in masks/ is known."""
+        rows, sums, net = [], [], self.run.for_scoring(net)
+        for rank, name in enumerate(self.unlabelled(among=names), start=1):
+            source = self.pool.cases[name].image
+            assert source, "a person labels files, not synthetic cases"
+            depth, *sides = files.measure(source).shape
+            slices = list(probabilities(net, self.pool.of([name])))
+            mask = enlarge(slices, (depth, *sides))
+            draft = files.write_mask(mask, self.run.encoding.legend, source, folder / "drafts")
+            overlay = folder / "overlays" / f"{name}.png"
+            size = [max(1, side * (768 if depth == 1 else 256) // max(sides)) for side in sides]
+            self.draw(overlay, files.read_image(source, size), enlarge(slices, (depth, *size)))
+            rows.append(
+                dict(
+                    rank=rank, case=name, image=str(source), draft=str(draft), overlay=str(overlay)
+                )
+            )
+            sums.append(f"{name} {files.checksum(draft)}")
+        files.write_csv(folder / "queue.csv", rows)
+        return sums
+
+    def instruct(self) -> None:
+        if self.waiting:
+            print(
+                f"\nYour turn. {self.waiting / 'queue.csv'} ranks the cases that need a mask.\n"
+                f"  1. Look at each in {self.waiting / 'overlays'}.\n"
+                f"  2. Correct its model-labelled draft from {self.waiting / 'drafts'}.\n"
+                f"  3. Save it, under the same name, in {Path(self.run.cfg.data, 'masks')}.\n"
+                "Then run the same command again. You need not do them all."
+            )
+
+    def _true_dice(self, name: str, mask: np.ndarray) -> float | None:
+        if self.human or name not in self._masks:
+            return None
+        return metrics.mean_dice(mask, self._masks[name].cpu().numpy())
+
+    def graded(self, scores: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """For the figures, once the choice is made: each case's mask gives way to its true Dice."""
+        return {
+            name: {key: value for key, value in score.items() if key != "mask"}
+            | {"empty": not score["mask"].any(), "true_dice": self._true_dice(name, score["mask"])}
+            for name, score in scores.items()
+        }
+
+    def record(
+        self, t: int, net: nn.Module, query: dict[str, Any], pseudo: dict[str, Tensor]
+    ) -> None:
+        """Score round t, and add it to rounds.csv."""
+        dice = self.run.once(f"scores {t}", self.run.dice, net)
+        row = {"round": t, "labelled": self.slices(), "dice": dice.get("test")}
+        row |= {"val_dice": dice["val"], "pseudo_labelled": len(pseudo)}
+        for name, key in {"train": "round", "query": "query", "label": "weak labels"}.items():
+            row[f"{name}_seconds"] = self.run.state["timings"].get(f"{key} {t}", 0.0)
+        if pseudo and not any(earlier["pseudo_labelled"] for earlier in self.rounds):
+            row["search_seconds"] = self.run.state["timings"].get("CRF search", 0.0)
+        if scores := query.get("scores"):
+            self.queries.append(query | {"round": t, "weak": list(pseudo)})
+            row["no_detection"] = sum(score["empty"] for score in scores.values())
+            if pseudo and not self.human:
+                before = [scores[name]["true_dice"] for name in pseudo]
+                after = [
+                    self._true_dice(name, mask.numpy()) or 0.0 for name, mask in pseudo.items()
+                ]
+                row["pseudo_dice_before_crf"] = 100 * statistics.fmean(before)
+                row["pseudo_dice_after_crf"] = 100 * statistics.fmean(after)
+        self.rounds.append(row)
+        files.write_csv(self.run.out / "rounds.csv", self.rounds)

@@ -192,9 +192,9 @@ class Mixed(NamedTuple):
     X: Tensor  # X_in, then X_out: (B, channels, H, W)
     Y: Tensor  # Y_in, then Y_out: (B, H, W)
     M_cut: Tensor  # (H, W)
-    probs: Tensor  # Teacher 1's, of X_u: (B, C, H, W)
     Y_hat: Tensor  # the pseudo-labels before the filter: (B, H, W)
     Y_kept: Tensor  # and after it
+    probs: Tensor  # Teacher 1's, of X_u: (B, C, H, W)
 
 
 @torch.no_grad()
@@ -212,7 +212,7 @@ def mix(cfg: Config, teacher1: nn.Module, X_l: Tensor, Y_l: Tensor, X_u: Tensor,
     M_cut = cut_mask(X_l, cfg.box)
     X = bidirectional(X_l, X_u, M_cut)  # Eq. 1
     Y = bidirectional(Y_l, Y_kept, M_cut)  # Eq. 2
-    return Mixed(X, Y, M_cut, probs, Y_hat, Y_kept)
+    return Mixed(X, Y, M_cut, Y_hat, Y_kept, probs)
 
 
 def partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Tensor:
@@ -383,7 +383,7 @@ def self_train(cfg: Config, run: Run, student: Network) -> None:
 
         run.log_shares(predicted=mixed.Y_hat, kept=mixed.Y_kept)
         if t == 0:
-            plots.sadt_step(run.out, X_u, entropy(mixed.probs), **mixed._asdict())
+            plots.sadt_step(run.out, X_u, entropy(mixed.probs), *mixed[:-1])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -401,7 +401,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         student = run.place(Network(run.channels, run.classes, cfg.width))
 
         pretrain(cfg, run, student.unet)
-        stage_1 = run.once("stage 1", lambda: run.dice(student.unet))
+        stage_1 = run.once("stage 1", run.dice, student.unet)
         self_train(cfg, run, student)
 
         plots.summary(run.out, run.examples(student.unet))

@@ -4,8 +4,8 @@ Shapes: B images, C classes, H x W pixels. Every network takes float images and 
 logits, whatever precision it works in.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -27,6 +27,15 @@ class Dropout(nn.Dropout):
         return x * mask.to(x.dtype).div_(1 - self.p)
 
 
+@contextmanager
+def dropout_on(net: nn.Module) -> Iterator[None]:
+    """Within the block, a network in eval mode drops out. Its BatchNorm stays as it is."""
+    layers = [layer.train() for layer in net.modules() if isinstance(layer, Dropout)]
+    yield
+    for layer in layers:
+        layer.eval()
+
+
 def block(inputs: int, outputs: int, dropout: float, batch_norm: bool, slope: float) -> nn.Module:
     """Twice: a 3 x 3 convolution, BatchNorm and a (leaky) ReLU. Dropout sits between the two."""
 
@@ -45,7 +54,7 @@ class Trunk(nn.Module):
     """Five levels down and four up. The width doubles as the resolution halves."""
 
     # run.place sets these two to what is fastest on the device.
-    bfloat16 = False
+    use_bfloat16 = False
     layout = torch.contiguous_format
 
     def __init__(
@@ -71,7 +80,7 @@ class Trunk(nn.Module):
     def forward(self, x: Tensor) -> list[Tensor]:
         """The decoder's maps at a quarter, a half and the whole of the input's size."""
         # With one channel both layouts look alike to `to`, which would then skip the change.
-        x = x.to(torch.bfloat16 if self.bfloat16 else torch.float32)
+        x = x.to(torch.bfloat16 if self.use_bfloat16 else torch.float32)
         x = x.clone(memory_format=self.layout)
         with self.precision(x):
             skips = []
@@ -84,10 +93,10 @@ class Trunk(nn.Module):
         return maps[-3:]
 
     def precision(self, x: Tensor) -> AbstractContextManager[object]:
-        return torch.autocast(x.device.type, torch.bfloat16) if self.bfloat16 else nullcontext()
+        return torch.autocast(x.device.type, torch.bfloat16) if self.use_bfloat16 else nullcontext()
 
     def logits(self, head: nn.Module, features: Tensor) -> Tensor:
-        """A head's output, as losses want it: float32, and one plane per class (a faster softmax)."""
+        """A head's output in float32, with one plane for each class: softmax is faster so."""
         with self.precision(features):
             return head(features).contiguous().float()
 

@@ -1,0 +1,502 @@
+"""DSAL: Deeply Supervised Active Learning from Strong and Weak Labelers.
+
+Zhao et al., IEEE Journal of Biomedical and Health Informatics 25(10), 2021, arXiv 2101.09057.
+
+A U-Net is trained with a classifier on each of its last three decoder levels. Where the three
+disagree about an unlabelled image, the network does not understand it, and that image goes to
+the strong labeller: the oracle, a person. Where they agree and are confident, the weak labeller,
+an ensemble of dense CRFs, refines the network's own mask for free. Then the network is fine-tuned.
+
+    L_0, U          the cases labelled at the start, and the unlabelled pool
+    l, m, f         the lower, middle and final classifiers, or heads
+    P               the final head's probabilities
+    Mean-DSC        how well l and m agree with f: low means uncertain
+    C(x), t_conf    a case's confidence, and the least that a pseudo-label needs
+    K_strong/weak   the cases that each labeller gets in a round
+    D, C, H, W      a case's slices (1 for a picture), classes, height and width
+
+    python dsal.py                                  # synthetic hearts, a minute
+    python dsal.py --data isic2017                  # the paper's protocol, for a GPU
+    python dsal.py --data isic2017 --preset fast    # for a laptop
+    python dsal.py --data FOLDER --oracle human     # you are the oracle
+"""
+
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor, nn
+
+import data
+import plots
+from data import Scans
+from metrics import cross_entropy_and_dice, mean_dice
+from run import (
+    Count,
+    Oracle,
+    Positive,
+    Run,
+    Settings,
+    Share,
+    Weight,
+    each_case,
+    find,
+    in_processes,
+    parse,
+    predict,
+    short_errors,
+    since_best,
+)
+from unet import Committee, DSUNet, dropout_on
+
+Strategy = Literal[
+    "dsal", "random", "entropy", "mc-dropout", "ceal", "ensemble-s", "ensemble-js", "full"
+]
+Query = dict[str, Any]  # "strong" and "weak": names of cases, best first. The rest is for figures.
+CRF = dict[str, float]  # the hyperparameters named in SEARCH_SPACE
+
+
+@dataclass
+class Config(Settings):
+    """Train with DSAL, or a baseline, choosing round by round which cases to label."""
+
+    # The defaults are the `paper` preset on ISIC 2017: the paper's, unless brackets say otherwise.
+    strategy: Strategy = "dsal"  # what chooses the queries; full has every label from the start
+    oracle: Literal["simulated", "human"] = "simulated"  # human: stop each round for your masks
+    initial: Annotated[int, 3, math.inf] | None = None  # cases in L_0 (auto: 3/8, as 600 of 1600)
+    rounds: Count = 9  # T
+    k_strong: Positive = 35  # K_strong, the cases that the oracle labels in a round
+    k_weak: Count = 20  # K_weak, the cases pseudo-labelled in a round; 0: none (Table IV)
+    weak_from: Positive = 5  # the first round with pseudo-labels
+    bins: Positive = 10  # B, of the confidence histogram; 1: no confidence criterion (Table IV)
+    query_empty: bool = False  # query no-detections first, if no labelled case is empty (ours)
+    crf: bool = True  # refine pseudo-labels with the CRF ensemble (Table IV)
+    crf_members: Positive = 9  # CRFs in the ensemble (ours; the authors' code has 50)
+    crf_spread: Share = 0.05  # their standard deviation, as a share of the centre (ours)
+    crf_trials: Positive = 40  # of the TPE search for the centre (ours)
+    crf_rounds: Count = 3  # of greedy re-centring, at most (ours)
+    width: Positive = 32  # channels of the U-Net's first level (the authors' code)
+    batch_norm: bool = False  # (the authors' code has none)
+    loss: Literal["dice", "cross-entropy", "both"] = "dice"  # each head's loss, L_c
+    alpha_l: Weight = 0.1  # weight of the lower head in Eq. 2
+    alpha_m: Weight = 0.3  # of the middle head
+    alpha_f: Weight = 0.6  # of the final head
+    batch: Annotated[int, 2, 4096] = 32  # images in a step
+    epochs: Count = 15  # of training on L_0
+    round_epochs: Count = 10  # of fine-tuning in each round
+    steps: Count | None = None  # steps on L_0, in place of --epochs (ours)
+    round_steps: Count | None = None  # steps in each round, in place of --round-epochs (ours)
+    lr: Weight = 1e-5  # Adam's learning rate at the start of each round
+    lr_end: Share = 1.0  # and at its end, as a share of that
+    patience: Count = 0  # end a round after so many epochs with no lower validation loss; 0: never
+    lr_patience: Count = 0  # divide the rate by 10 after so many, at most twice; 0: never
+
+
+def preset(cfg: Config) -> dict[str, Any]:
+    """What --data and --preset change in the defaults above. A flag overrides it."""
+    values: dict[str, Any] = dict(
+        size=(192, 240), grey=True, norm="z-score", flips="none", rotate=0.0
+    )
+    if cfg.data == "rsna":
+        values |= dict(size=(512, 512), norm="min-max", rotate=0.2, flips="horizontal", bins=5)
+        values |= dict(initial=10, rounds=12, k_strong=10, k_weak=10, loss="cross-entropy")
+        values |= dict(batch=2, epochs=150, round_epochs=150, lr=1e-4, patience=30, lr_patience=25)
+    if cfg.preset != "paper":  # our recipe for short runs; docs/dsal.md gives the reasons
+        values |= dict(size=(128, 128), grey=False, norm="min-max", width=16, batch_norm=True)
+        values |= dict(flips="auto", rotate=20.0, zoom=0.3, jitter=0.2, loss="both")
+        values |= dict(batch=8, steps=1500, round_steps=400, lr=2e-3, lr_end=0.02)
+        values |= dict(patience=0, lr_patience=0, query_empty=True, k_strong=10, k_weak=10)
+        if cfg.data in data.ISIC_FOLDERS:
+            values |= dict(size=(96, 128), initial=40, k_strong=20, k_weak=20)
+    if cfg.preset == "demo":
+        values |= dict(size=(64, 64), width=8, steps=500, round_steps=200, lr=5e-3)
+        values |= dict(rounds=4, k_strong=10, k_weak=10, weak_from=2, crf_trials=20)
+        if cfg.data == "synthetic":
+            values |= dict(initial=20)
+    return values
+
+
+# Deep supervision --------------------------------------------------------------------------------
+
+
+def head_loss(logits: Tensor, labels: Tensor, kind: str) -> Tensor:
+    """Eq. 1: L_c = -sum_i log p(y_i = t(x_i) | x_i; W, w^c), as a mean. ISIC uses Dice instead."""
+    # A softmax over two classes is a sigmoid, so this is RSNA's binary cross-entropy too.
+    cross_entropy, dice = cross_entropy_and_dice(logits, labels)
+    return {"cross-entropy": cross_entropy, "dice": dice, "both": (cross_entropy + dice) / 2}[kind]
+
+
+def deep_loss(cfg: Config, heads: Sequence[Tensor], labels: Tensor) -> Tensor:
+    """Eq. 2: L = alpha_l L_l + alpha_m L_m + alpha_f L_f."""
+    L_l, L_m, L_f = (head_loss(logits, labels, cfg.loss) for logits in heads)
+    return cfg.alpha_l * L_l + cfg.alpha_m * L_m + cfg.alpha_f * L_f
+
+
+# The criteria ------------------------------------------------------------------------------------
+
+
+def mean_dsc(lower: np.ndarray, middle: np.ndarray, final: np.ndarray) -> float:
+    """Mean-DSC = (L-DSC + M-DSC) / 2, of the three heads' masks (D, H, W)."""
+    return (mean_dice(lower, final) + mean_dice(middle, final)) / 2
+
+
+def confidence(P: Tensor) -> float:
+    """Eq. 3: C(x) = mean |P - 0.5|. That is the top probability less 1 / C, for P (D, C, H, W)."""
+    return float(P.amax(dim=1).mean()) - 1 / P.shape[1]
+
+
+def confidence_threshold(scores: Sequence[float], bins: int) -> float:
+    """Eq. 4: t_conf, the left edge of the histogram's top bin."""
+    # Departure: the printed formula drops "min +", and would then not be that edge.
+    return min(scores) + (bins - 1) / bins * (max(scores) - min(scores))
+
+
+def survey(net: DSUNet, pool: Scans, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Each case's Mean-DSC, confidence and mask, from one pass through the network."""
+    scores = {}
+    for name, logits in each_case(lambda x: torch.stack(net.heads(x), dim=1), pool, names):
+        lower, middle, final = logits.max(dim=2).indices.byte().cpu().numpy().swapaxes(0, 1)
+        P = logits[:, 2].softmax(dim=1)
+        scores[name] = dict(
+            mean_dsc=mean_dsc(lower, middle, final), confidence=confidence(P), mask=final
+        )
+    return scores
+
+
+def select(cfg: Config, scores: dict[str, dict[str, Any]], empty_first: bool) -> Query:
+    """The most uncertain cases for the strong labeller, the most certain for the weak (Fig. 3)."""
+    # Ours: three empty masks agree perfectly and are fully confident. So a missed lesion would
+    # be the best pseudo-label of all, and would never reach the oracle.
+    empty = {name for name, score in scores.items() if not score["mask"].any()}
+    ranked = sorted(
+        scores, key=lambda n: -1 if empty_first and n in empty else scores[n]["mean_dsc"]
+    )
+    t_conf = confidence_threshold(
+        [s["confidence"] for n, s in scores.items() if n not in empty] or [0], cfg.bins
+    )
+    certain = [n for n in reversed(ranked[cfg.k_strong :]) if n not in empty]
+    weak = [name for name in certain if scores[name]["confidence"] >= t_conf]  # Eq. 4
+    return dict(strong=ranked[: cfg.k_strong], weak=weak[: cfg.k_weak], t_conf=t_conf)
+
+
+# The weak labeller: an ensemble of dense CRFs ----------------------------------------------------
+
+# Ours: Table I's values were fitted to other probabilities, so every run searches for its own.
+SEARCH_SPACE = {
+    "spatial_sigma": (1.0, 30.0),  # pixels
+    "spatial_weight": (0.01, 10.0),
+    "bilateral_sigma": (2.0, 60.0),  # pixels
+    "intensity_sigma": (3.0, 60.0),  # of 255
+    "bilateral_weight": (0.01, 10.0),
+    "floor": (1e-4, 0.3),  # the least P: a Dice loss saturates P, and no neighbour could outvote it
+    "steps": (1.0, 5.0),  # of mean-field inference
+}
+
+
+def dense_crf(image: np.ndarray, P: np.ndarray, crf: CRF) -> np.ndarray:
+    """Eq. 5-7: the likeliest mask (H, W), given an image (channels, H, W) and P (C, H, W)."""
+    from pydensecrf.densecrf import DenseCRF
+
+    def columns(*planes: np.ndarray) -> np.ndarray:  # pydensecrf wants one column for each pixel
+        return np.ascontiguousarray(np.concatenate(planes).reshape(-1, P[0].size), np.float32)
+
+    position = np.indices(P.shape[1:], np.float32)
+    intensity = image.astype(np.float32) - image.min()
+    intensity *= 255 / (intensity.max() or 1)
+    field = DenseCRF(P[0].size, len(P))
+    # Eq. 6: E(y | I) = sum_i psi_u(y_i) + sum_{i<j} psi_p(y_i, y_j), where psi_u = -log P
+    field.setUnaryEnergy(columns(-np.log(P.clip(min=crf["floor"]))))
+    # Eq. 7: psi_p = [y_i != y_j] sum_m w_m exp(-|f_i - f_j|^2 / 2), f being features over sigmas
+    spatial = columns(position / crf["spatial_sigma"])
+    bilateral = columns(position / crf["bilateral_sigma"], intensity / crf["intensity_sigma"])
+    field.addPairwiseEnergy(spatial, compat=crf["spatial_weight"])
+    field.addPairwiseEnergy(bilateral, compat=crf["bilateral_weight"])
+    # Eq. 5: P(y | I) = exp(-E(y | I)) / Z, approximated by mean field
+    marginals = np.asarray(field.inference(max(1, round(crf["steps"]))))
+    return np.asarray(marginals.argmax(axis=0), np.uint8).reshape(P.shape[1:])
+
+
+def opinions(images: np.ndarray, P: np.ndarray, crfs: Sequence[CRF]) -> np.ndarray:
+    """Every CRF's mask of every slice: (CRFs, D, H, W)."""
+    masks = in_processes(
+        dense_crf, [(*pair, crf) for crf in crfs for pair in zip(images, P, strict=True)]
+    )
+    return np.reshape(masks, (len(crfs), len(P), *P.shape[2:]))
+
+
+def majority_vote(masks: np.ndarray) -> np.ndarray:
+    """Each pixel's commonest class along the first axis."""
+    votes = [(masks == c).sum(axis=0, dtype=np.uint16) for c in range(masks.max() + 1)]
+    return np.asarray(np.argmax(votes, axis=0), np.uint8)
+
+
+def fluctuate(centre: CRF, count: int, spread: float, rng: np.random.Generator) -> list[CRF]:
+    """The centre, and others drawn from a sharp normal distribution around it."""
+    return [centre] + [
+        {name: value * max(0.1, rng.normal(1, spread)) for name, value in centre.items()}
+        for _ in range(count - 1)
+    ]
+
+
+def search_crfs(cfg: Config, images: np.ndarray, P: np.ndarray, truth: np.ndarray) -> list[CRF]:
+    """TPE finds the centre. Greedy rounds then re-centre the ensemble on its best member."""
+    import optuna
+
+    def dice(masks: np.ndarray) -> float:
+        return float(np.mean([mean_dice(*pair) for pair in zip(masks, truth, strict=True)]))
+
+    def objective(trial: optuna.Trial) -> float:
+        crf = {
+            name: trial.suggest_float(name, *span, log=True) for name, span in SEARCH_SPACE.items()
+        }
+        return dice(opinions(images, P, [crf])[0])
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study(
+        direction="maximize", sampler=optuna.samplers.TPESampler(seed=cfg.seed)
+    )
+    # The first trial is too weak to change a mask, so the search can always decline to do harm.
+    study.enqueue_trial({name: low for name, (low, _) in SEARCH_SPACE.items()})
+    study.optimize(objective, cfg.crf_trials)
+
+    centre, rng, tried = study.best_params, np.random.default_rng(cfg.seed), []
+    for _ in range(1 + cfg.crf_rounds):
+        crfs = fluctuate(centre, cfg.crf_members, cfg.crf_spread, rng)
+        masks = opinions(images, P, crfs)
+        together, alone = dice(majority_vote(masks)), [dice(mask) for mask in masks]
+        tried.append((together, crfs))
+        if together >= np.mean(alone):  # the vote is no worse than its average member
+            break
+        centre = crfs[int(np.argmax(alone))]
+    return max(tried, key=lambda pair: pair[0])[1]
+
+
+def crf_inputs(
+    nets: nn.Module, scans: Scans, names: Sequence[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The slices of some cases, and their P."""
+    P = torch.cat([logits.softmax(dim=1) for _, logits in each_case(nets, scans, names)])
+    return scans.of(names).cpu().numpy(), P.cpu().numpy()
+
+
+def fit_weak_labeller(cfg: Config, nets: nn.Module, val: Scans) -> list[CRF]:
+    """The search sees validation alone: labels already paid for, on images never trained on."""
+    truth = torch.cat(list(val.labels.values())).cpu().numpy()
+    some = slice(None, None, math.ceil(len(truth) / 60))  # volumes have more slices than it needs
+    images, P = crf_inputs(nets, val, list(val.cases))
+    return search_crfs(cfg, images[some], P[some], truth[some])
+
+
+def weak_labels(
+    nets: nn.Module, pool: Scans, names: Sequence[str], crfs: Sequence[CRF]
+) -> dict[str, Tensor]:
+    """Pseudo-labels (D, H, W): the CRFs' vote or, with no CRFs, the network's own mask."""
+    labels = {}
+    for name in names:
+        images, P = crf_inputs(nets, pool, [name])
+        mask = majority_vote(opinions(images, P, crfs)) if crfs else P.argmax(axis=1)
+        if mask.any():  # a CRF can erase a small lesion
+            labels[name] = torch.from_numpy(mask).byte()
+    return labels
+
+
+# Algorithm 1 -------------------------------------------------------------------------------------
+
+
+def schedule(cfg: Config, t: int, slices: int) -> int:
+    """The number of steps in round t. Round 0 is the training on L_0."""
+    steps, epochs = (cfg.round_steps, cfg.round_epochs) if t else (cfg.steps, cfg.epochs)
+    return epochs * math.ceil(slices / cfg.batch) if steps is None else steps
+
+
+def train(cfg: Config, run: Run, nets: Committee, t: int, labels: dict[str, Tensor]) -> None:
+    """Round t's training, on L_0 and on the pool's cases that have `labels`."""
+    slices = run.train_on(labels)
+    count, epoch = schedule(cfg, t, slices), math.ceil(slices / cfg.batch)
+    optimizer = torch.optim.Adam(nets.train().parameters(), fused=True)
+
+    def merit() -> float:
+        """Minus the validation loss."""
+        val = run.scans["val"]
+        losses = [
+            head_loss(logits, val.labels[name], cfg.loss)
+            for name, logits in each_case(nets, val, val.cases)
+        ]
+        return -float(torch.stack(losses).mean())
+
+    watch = cfg.patience or cfg.lr_patience
+    every = epoch if watch else max(1, count // 2)
+    for step in run.steps(
+        f"round {t}",
+        count,
+        nets,
+        [nets, optimizer],
+        every,
+        merit if watch else "last",
+        cfg.patience,
+    ):
+        losses = []
+        for net in nets.members:  # the members of an ensemble share nothing, not even a batch
+            images, targets = run.batch("labelled", cfg.batch)
+            losses.append(deep_loss(cfg, net.heads(data.jitter(images, cfg.jitter)), targets))
+        run.descend(
+            optimizer, learning_rate(cfg, step / count, run.merits), L=torch.stack(losses).sum()
+        )
+    nets.eval()
+
+
+def learning_rate(cfg: Config, progress: float, merits: Sequence[float]) -> float:
+    """Constant on ISIC. On RSNA, a tenth for each time that validation has stalled."""
+    stalls = sum(0 < cfg.lr_patience == since_best(merits[: n + 1]) for n in range(len(merits)))
+    return float(cfg.lr * (1 - (1 - cfg.lr_end) * progress) * 0.1 ** min(stalls, 2))
+
+
+def query(cfg: Config, nets: Committee, oracle: Oracle) -> Query:
+    """Score what is left of the pool, and choose for both labellers."""
+    names = oracle.unlabelled()
+    if cfg.strategy != "dsal":
+        return baseline_query(cfg, nets, oracle.pool, names)
+    scores = survey(nets.members[0], oracle.pool, names)
+    chosen = select(cfg, scores, cfg.query_empty and oracle.all_have_foreground())
+    return chosen | {"scores": oracle.graded(scores)}
+
+
+def active_learning(cfg: Config, run: Run, nets: Committee, oracle: Oracle) -> None:
+    """Algorithm 1. `run.once` stores a result, so that a resumed run need not work it out again."""
+    if cfg.strategy == "full":
+        oracle.ask(0, oracle.unlabelled(), nets)
+    train(cfg, run, nets, 0, oracle.labels)
+    oracle.record(0, nets, {}, {})
+    for t in range(1, cfg.rounds + 1):
+        if not oracle.unlabelled() and cfg.strategy != "full":
+            return data.note(f"the pool has run out, so round {t - 1} is the last.")
+        chosen = run.once(f"query {t}", query, cfg, nets, oracle)
+        # The strong labeller's cases leave the pool for good.
+        if not oracle.ask(t, chosen["strong"], nets):
+            return None  # a person has work to do
+        # The weak labeller's cases stay in it, and are chosen afresh in the next round.
+        weak = oracle.unlabelled(among=chosen["weak"]) if t >= cfg.weak_from else []
+        crfs = []
+        if weak and uses_crf(cfg):
+            crfs = run.once("CRF search", fit_weak_labeller, cfg, nets, run.scans["val"])
+        pseudo = run.once(f"weak labels {t}", weak_labels, nets, oracle.pool, weak, crfs)
+        train(cfg, run, nets, t, oracle.labels | pseudo)
+        oracle.record(t, nets, chosen, pseudo)
+
+
+def uses_crf(cfg: Config) -> bool:
+    return cfg.crf and cfg.strategy == "dsal" and cfg.k_weak > 0 and cfg.rounds >= cfg.weak_from
+
+
+@torch.no_grad()
+def all_masks(net: DSUNet, image: Tensor, crfs: Sequence[CRF]) -> list[np.ndarray]:
+    """For a figure: one slice's mask from each head, then from the weak labeller."""
+    P_l, P_m, P_f = (logits.softmax(dim=1).cpu().numpy() for logits in net.heads(image[None]))
+    refined = [majority_vote(opinions(image[None].cpu().numpy(), P_f, crfs))[0]] if crfs else []
+    return [P[0].argmax(axis=0) for P in (P_l, P_m, P_f)] + refined
+
+
+# The baselines -----------------------------------------------------------------------------------
+# Each gives the uncertainty of every pixel of some slices, (D, H, W). A case's score is the mean.
+
+
+def entropy(P: Tensor) -> Tensor:
+    return torch.special.entr(P).sum(dim=-3)
+
+
+def entropy_of_mean(nets: Committee, x: Tensor) -> Tensor:
+    """With one network this is plain entropy (our addition); with three, ensemble-S."""
+    return entropy(nets(x).softmax(dim=1))
+
+
+def jensen_shannon(nets: Committee, x: Tensor) -> Tensor:
+    """Ensemble-JS: the entropy of the mean, less the mean of the entropies."""
+    P = torch.stack([net(x).softmax(dim=1) for net in nets.members])
+    return entropy(P.mean(dim=0)) - entropy(P).mean(dim=0)
+
+
+def dropout_variance(nets: Committee, x: Tensor) -> Tensor:
+    """MC dropout: the variance of P over T_m = 10 passes."""
+    with dropout_on(nets):
+        P = torch.stack([nets(x).softmax(dim=1) for _ in range(10)])
+    return (P - P.mean(dim=0)).square().mean(dim=0).sum(dim=1)
+
+
+def variance_far_from_contour(nets: Committee, x: Tensor) -> Tensor:
+    """CEAL: every network doubts at a contour, so weight the variance by the distance from it."""
+    distances = []
+    for mask in nets(x).max(dim=1).indices.cpu().numpy():
+        contour = ndimage.morphological_gradient(mask, 3) > 0
+        distances.append(ndimage.distance_transform_edt(~contour) if contour.any() else mask * 0)
+    return dropout_variance(nets, x) * torch.from_numpy(np.array(distances, "f")).to(x.device)
+
+
+UNCERTAINTY: dict[str, Callable[[Committee, Tensor], Tensor]] = {
+    "entropy": entropy_of_mean,
+    "ensemble-s": entropy_of_mean,
+    "ensemble-js": jensen_shannon,
+    "mc-dropout": dropout_variance,
+    "ceal": variance_far_from_contour,
+}
+
+
+def baseline_query(cfg: Config, nets: Committee, pool: Scans, names: list[str]) -> Query:
+    shuffled = [names[i] for i in torch.randperm(len(names)).tolist()]
+    if cfg.strategy not in UNCERTAINTY:  # random, or full with nothing left to ask
+        return dict(strong=shuffled[: cfg.k_strong], weak=[])
+    maps = each_case(lambda x: UNCERTAINTY[cfg.strategy](nets, x), pool, names)
+    scores = {name: float(uncertainty.mean()) for name, uncertainty in maps}
+    ranked = sorted(names, key=lambda name: -scores[name])
+    if cfg.strategy != "ceal":
+        return dict(strong=ranked[: cfg.k_strong], weak=[])
+    # No detection, most uncertain and random, as 10 : 10 : 15 of 35, or 3 : 3 : 4 of 10.
+    empty = [
+        n for n, logits in each_case(nets, pool, shuffled) if not logits.max(dim=1).indices.any()
+    ]
+    detected = [name for name in ranked if name not in empty]
+    share = 3 * cfg.k_strong // 10
+    strong = list(dict.fromkeys(empty[:share] + detected[:share] + shuffled))[: cfg.k_strong]
+    weak = [name for name in reversed(detected) if name not in strong]
+    return dict(strong=strong, weak=weak[: cfg.k_weak])
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with short_errors():
+        cfg = parse(Config, preset, "isic2017", argv)
+        if cfg.predict is not None:
+            return predict(cfg)
+        human = cfg.oracle == "human"
+        if human and (cfg.data in data.NAMED or cfg.strategy == "full"):
+            raise data.InputError(
+                "--oracle human needs --data FOLDER, and a strategy that queries."
+            )
+        if uses_crf(cfg) and not importlib.util.find_spec("pydensecrf"):
+            raise data.InputError("the CRFs need `pip install pydensecrf2`. Or add --no-crf.")
+        splits = data.active(find(cfg, isic_test_share=0.2), cfg.initial, human)
+        run = Run("dsal", cfg, splits, growing=human)
+        oracle = Oracle(run, human, plots.overlay)
+        size = 3 if cfg.strategy.startswith("ensemble") else 1  # T_e
+        nets = run.place(Committee(run.channels, run.classes, cfg.width, cfg.batch_norm, size))
+        start = oracle.slices()
+        run.plan(sum(schedule(cfg, t, start + t * cfg.k_strong) for t in range(cfg.rounds + 1)))
+
+        active_learning(cfg, run, nets, oracle)
+
+        crfs = run.recall("CRF search") or []
+        plots.dsal_rounds(run.out, oracle.rounds, oracle.queries, cfg.bins)
+        examples = run.examples(nets)
+        plots.dsal_heads(
+            run.out, examples, [all_masks(nets.members[0], e[1], crfs) for e in examples]
+        )
+        plots.summary(run.out, examples)
+        run.finish(nets, oracle.slices(), not oracle.waiting, rounds=oracle.rounds, crfs=crfs)
+        oracle.instruct()
+
+
+if __name__ == "__main__":
+    main()
