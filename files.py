@@ -145,6 +145,13 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot read {path}; is it truncated or damaged? ({error})") from error
 
 
+@contextmanager
+def _picture(path: Path) -> Iterator[Image.Image]:
+    # Given a name, Pillow would memory-map a plain TIFF, and garble it if it is tagged as turned.
+    with path.open("rb") as file, Image.open(file) as picture:
+        yield picture
+
+
 def _nifti(path: Path) -> Any:
     import nibabel
 
@@ -188,7 +195,7 @@ def measure(path: Path) -> Geometry:
             with h5py.File(path) as file:
                 shape = (1, *file["image" if "image" in file else "label"].shape)
         else:
-            with Image.open(path) as picture:
+            with _picture(path) as picture:
                 # A camera's JPEG may hold a preview as a second frame (MPO).
                 if picture.format != "MPO" and getattr(picture, "n_frames", 1) > 1:
                     raise InputError(f"{path} has several pages. Save a stack as NIfTI.")
@@ -246,7 +253,7 @@ def read_image(path: Path, size: Sequence[int]) -> np.ndarray:
         if extension(path) not in PICTURES:
             planes = _voxels(path)[:, None]
         else:
-            with Image.open(path) as file:
+            with _picture(path) as file:
                 file.draft(None, (2 * max(size),) * 2)  # a JPEG decodes at down to 1/8 size
                 pixels = _pixels(_upright(file), "RGB")
             planes = np.moveaxis(np.atleast_3d(pixels), 2, 0)[None]
@@ -299,7 +306,7 @@ def read_mask(path: Path, size: Sequence[int] | None = None) -> Mask:
     palette: dict[int, int] = {}
     with reading(path):
         if extension(path) in PICTURES:
-            with Image.open(path) as picture:
+            with _picture(path) as picture:
                 plane, edges, palette = _painted_values(_upright(picture), path)
             raw = plane[None]
         else:
@@ -359,7 +366,7 @@ def _painted_values(
         indices = np.asarray(picture)
         used, first = np.unique(indices, return_index=True)
         palette = dict(zip(raw.ravel()[first].tolist(), used.tolist(), strict=True))
-        if len(values) == 1 and values[0] == 0:  # unless there are no colours
+        if len(values) == 1 < len(used):  # unless it is all one colour
             return indices, set(), {}
     if len(values) <= 2 or values[-1] < MAX_CLASSES:
         return raw, set(), palette
@@ -385,9 +392,10 @@ def _sharpen(pixels: np.ndarray, path: Path) -> np.ndarray:
     paint = np.array(_unpack(int(colours[counts.argmax()])))
     paint = np.where(paint >= 240, 255, np.where(paint < 16, 0, paint))
     from_paint = np.abs(pixels - paint[: pixels.shape[2]].astype(np.int16)).max(axis=2)
-    flat = ndimage.morphological_gradient(level, 3) <= 8
-    third_colour = flat & (level > 24) & (from_paint > 24)
-    if level.max() < MAX_CLASSES or ndimage.binary_erosion(third_colour).any():
+    # Smoothing leaves a narrow slope between black and the paint. A third class is a plateau.
+    third = ndimage.binary_erosion((level > 32) & (from_paint > 32))
+    third &= ndimage.morphological_gradient(level, 3) <= 16
+    if level.max() < MAX_CLASSES or third.sum() > 0.005 * len(bright):
         raise InputError(
             f"The mask {path} has JPEG noise or smoothed edges, which make several classes, or "
             "class numbers, ambiguous. Save it as PNG without anti-aliasing, with at most "

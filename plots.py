@@ -136,7 +136,7 @@ def summary(out: Path, examples: Sequence[Example]) -> None:
             line(shares, f"{source}_{c}", color=_colour(c - 1), label=f"class {c}")
         if f"kept_{c}" in log[0]:
             line(shares, f"kept_{c}", color=_colour(c - 1), linestyle=":")
-    losses.set(title="Weighted losses", yscale="log")
+    losses.set(title="Weighted losses", ylim=(0, None))
     dice.set(title="Validation Dice %, at the network's size")
     kept = "Share of pixels pseudo-labelled (dotted: kept)"
     shares.set(title=kept if source == "predicted" else "Share of pixels predicted", ylim=(0, None))
