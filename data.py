@@ -65,9 +65,10 @@ def find(source: str, root: Path, seed: int, isic_test_share: float) -> Splits:
     if source == "acdc":
         return _acdc(root)
     if source in ISIC_FOLDERS:
-        folders = [sorted(root.rglob(name)) for name in ISIC_FOLDERS[source]]
+        # Not in a hidden folder, where a download that was killed may have left a part.
+        folders = [[*root.glob(name), *root.glob(f"[!.]*/{name}")] for name in ISIC_FOLDERS[source]]
         if not all(folders):
-            raise _missing(source, root, " and ".join(ISIC_FOLDERS[source]))
+            raise Missing(source, root, " and ".join(ISIC_FOLDERS[source]))
         return _hold_out(_cases(folders[0][0], folders[1][0]), isic_test_share, seed)
     if not (root / "images").is_dir():
         if source == "rsna":
@@ -85,11 +86,12 @@ def find(source: str, root: Path, seed: int, isic_test_share: float) -> Splits:
     return _split_folder(cases_found, root, seed)
 
 
-def _missing(source: str, root: Path, expected: str) -> InputError:
-    return InputError(
-        f"No complete {source} data in {root}: expected {expected}. Add --download to fetch it, "
-        "or give --root DIR if it lies elsewhere."
-    )
+class Missing(InputError):
+    def __init__(self, source: str, root: Path, expected: str) -> None:
+        super().__init__(
+            f"No complete {source} data in {root}: expected {expected}. Add --download to fetch "
+            "it, or give --root DIR if it lies elsewhere."
+        )
 
 
 def _cases(images: Path, masks: Path) -> list[Case]:
@@ -120,7 +122,7 @@ def _acdc(root: Path) -> Splits:
             ]
             if len(cases) != 2 or not all(case.mask for case in cases):
                 expected = f"two frames of {name} with their masks, as NIfTI or as SSL4MIS's h5"
-                raise _missing("acdc", root, expected)
+                raise Missing("acdc", root, expected)
             splits[split] += cases
     return splits
 

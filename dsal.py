@@ -83,6 +83,7 @@ class Config(Settings):
     width: Positive = 32  # channels of the U-Net's first level (the authors' code)
     batch_norm: bool = False  # (the authors' code has none)
     loss: Literal["dice", "cross-entropy", "both"] = "dice"  # each head's loss, L_c
+    dice_per_image: bool = False  # so a small lesion weighs as much as a large one (ours)
     alpha_l: Weight = 0.1  # weight of the lower head in Eq. 2
     alpha_m: Weight = 0.3  # of the middle head
     alpha_f: Weight = 0.6  # of the final head
@@ -107,9 +108,11 @@ def preset(cfg: Config) -> dict[str, Any]:
         values |= dict(initial=10, rounds=12, k_strong=10, k_weak=10, loss="cross-entropy")
         values |= dict(batch=2, epochs=150, round_epochs=150, lr=1e-4, patience=30, lr_patience=25)
     if cfg.preset != "paper":  # our recipe for short runs; docs/dsal.md gives the reasons
-        values |= dict(size=(128, 128), grey=False, norm="min-max", width=16, batch_norm=True)
-        values |= dict(flips="auto", rotate=20.0, zoom=0.3, jitter=0.2, loss="both")
-        values |= dict(batch=8, steps=1500, round_steps=400, lr=2e-3, lr_end=0.02)
+        values |= dict(size=(128, 128), grey=False, norm="z-score", width=16, batch_norm=True)
+        values |= dict(
+            flips="auto", rotate=20.0, zoom=0.1, loss="both", dice_per_image=cfg.data != "acdc"
+        )
+        values |= dict(batch=8, steps=2000, round_steps=400, lr=1e-3, lr_end=0.02)
         values |= dict(patience=0, lr_patience=0, query_empty=True, k_strong=10, k_weak=10)
         if cfg.data in data.ISIC_FOLDERS:
             values |= dict(size=(96, 128), initial=40, k_strong=20, k_weak=20)
@@ -124,16 +127,18 @@ def preset(cfg: Config) -> dict[str, Any]:
 # Deep supervision --------------------------------------------------------------------------------
 
 
-def head_loss(logits: Tensor, labels: Tensor, kind: str) -> Tensor:
+def head_loss(cfg: Config, logits: Tensor, labels: Tensor) -> Tensor:
     """Eq. 1: L_c = -sum_i log p(y_i = t(x_i) | x_i; W, w^c), as a mean. ISIC uses Dice instead."""
     # A softmax over two classes is a sigmoid, so this is RSNA's binary cross-entropy too.
-    cross_entropy, dice = cross_entropy_and_dice(logits, labels)
-    return {"cross-entropy": cross_entropy, "dice": dice, "both": (cross_entropy + dice) / 2}[kind]
+    cross_entropy, dice = cross_entropy_and_dice(logits, labels, cfg.dice_per_image)
+    return {"cross-entropy": cross_entropy, "dice": dice, "both": (cross_entropy + dice) / 2}[
+        cfg.loss
+    ]
 
 
 def deep_loss(cfg: Config, heads: Sequence[Tensor], labels: Tensor) -> Tensor:
     """Eq. 2: L = alpha_l L_l + alpha_m L_m + alpha_f L_f."""
-    L_l, L_m, L_f = (head_loss(logits, labels, cfg.loss) for logits in heads)
+    L_l, L_m, L_f = (head_loss(cfg, logits, labels) for logits in heads)
     return cfg.alpha_l * L_l + cfg.alpha_m * L_m + cfg.alpha_f * L_f
 
 
@@ -284,11 +289,15 @@ def crf_inputs(
     return scans.of(names).cpu().numpy(), P.cpu().numpy()
 
 
-def fit_weak_labeller(cfg: Config, nets: nn.Module, val: Scans) -> list[CRF]:
+def fit_weak_labeller(cfg: Config, nets: Committee, val: Scans) -> list[CRF]:
     """The search sees validation alone: labels already paid for, on images never trained on."""
-    truth = torch.cat(list(val.labels.values())).cpu().numpy()
+    # Ours: only the more certain half, since only certain cases will come to the weak labeller.
+    scores = survey(nets.members[0], val, list(val.cases))
+    ranked = sorted(scores, key=lambda name: -scores[name]["mean_dsc"] * scores[name]["mask"].any())
+    names = ranked[: max(4, len(ranked) // 2)]
+    images, P = crf_inputs(nets, val, names)
+    truth = torch.cat([val.labels[name] for name in names]).cpu().numpy()
     some = slice(None, None, math.ceil(len(truth) / 60))  # volumes have more slices than it needs
-    images, P = crf_inputs(nets, val, list(val.cases))
     return search_crfs(cfg, images[some], P[some], truth[some])
 
 
@@ -324,7 +333,7 @@ def train(cfg: Config, run: Run, nets: Committee, t: int, labels: dict[str, Tens
         """Minus the validation loss."""
         val = run.scans["val"]
         losses = [
-            head_loss(logits, val.labels[name], cfg.loss)
+            head_loss(cfg, logits, val.labels[name])
             for name, logits in each_case(nets, val, val.cases)
         ]
         return -float(torch.stack(losses).mean())
@@ -455,10 +464,8 @@ def baseline_query(cfg: Config, nets: Committee, pool: Scans, names: list[str]) 
     if cfg.strategy != "ceal":
         return dict(strong=ranked[: cfg.k_strong], weak=[])
     # No detection, most uncertain and random, as 10 : 10 : 15 of 35, or 3 : 3 : 4 of 10.
-    empty = [
-        n for n, logits in each_case(nets, pool, shuffled) if not logits.max(dim=1).indices.any()
-    ]
-    detected = [name for name in ranked if name not in empty]
+    found = {n: logits.max(dim=1).indices.any() for n, logits in each_case(nets, pool, names)}
+    empty, detected = [n for n in shuffled if not found[n]], [n for n in ranked if found[n]]
     share = 3 * cfg.k_strong // 10
     strong = list(dict.fromkeys(empty[:share] + detected[:share] + shuffled))[: cfg.k_strong]
     weak = [name for name in reversed(detected) if name not in strong]

@@ -80,7 +80,7 @@ def scans_in(folder: Path, quiet: bool = False) -> dict[str, Path]:
             name = case_name(path)
             if extension(path) not in FORMATS:
                 unknown += [] if extension(path) in CLUTTER else [path]
-            elif not name.endswith(("_superpixels", "_4d")):
+            elif not name.endswith("_4d" if extension(path) in NIFTI else "_superpixels"):
                 _add(found, name, path)
     if unknown and not quiet:
         note(f"skipped {len(unknown)} file(s) of a format that is not read, such as {unknown[0]}")
@@ -255,7 +255,7 @@ def read_image(path: Path, size: Sequence[int]) -> np.ndarray:
         else:
             with _picture(path) as file:
                 file.draft(None, (2 * max(size),) * 2)  # a JPEG decodes at down to 1/8 size
-                pixels = _pixels(_upright(file), "RGB")
+                pixels = _pixels(_upright(file), is_mask=False)
             planes = np.moveaxis(np.atleast_3d(pixels), 2, 0)[None]
         low, high = float(np.nanmin(planes)), float(np.nanmax(planes))
         if not math.isfinite(high - low):
@@ -270,13 +270,13 @@ def read_image(path: Path, size: Sequence[int]) -> np.ndarray:
         return np.array([[shrink(plane) for plane in channels] for channels in planes])
 
 
-def _pixels(picture: Image.Image, colour_mode: str) -> np.ndarray:
+def _pixels(picture: Image.Image, is_mask: bool) -> np.ndarray:
     """(H, W) if the picture is grey, however it was saved, else (H, W, 3)."""
     if picture.mode in ("L", "F") or picture.mode.startswith("I"):
         return np.asarray(picture)
     if picture.mode == "1":
         return np.asarray(picture.convert("L"))
-    if colour_mode == "RGBA" and picture.has_transparency_data:
+    if is_mask and picture.has_transparency_data:
         # A mask painted on a clear layer: what is transparent is background.
         layer = picture.convert("RGBA")
         pixels = np.asarray(layer.convert("RGBa"))[..., :3]
@@ -354,7 +354,7 @@ def _painted_values(
     picture: Image.Image, path: Path
 ) -> tuple[np.ndarray, set[int], dict[int, int]]:
     """A picture's values (H, W), those that may be smoothed edges, and its palette."""
-    pixels = _pixels(picture, "RGBA")
+    pixels = _pixels(picture, is_mask=True)
     raw = _pack(pixels) if pixels.ndim == 3 else pixels
     if pixels.dtype != np.uint8:
         return raw, set(), {}
@@ -364,8 +364,8 @@ def _painted_values(
     if picture.mode == "P":
         # Colours, not indices, say what a class is: editors renumber a palette when they save.
         indices = np.asarray(picture)
-        used, first = np.unique(indices, return_index=True)
-        palette = dict(zip(raw.ravel()[first].tolist(), used.tolist(), strict=True))
+        used = _distinct(indices)
+        palette = {int(raw.flat[(indices == index).argmax()]): index for index in used}
         if len(values) == 1 < len(used):  # unless it is all one colour
             return indices, set(), {}
     if len(values) <= 2 or values[-1] < MAX_CLASSES:

@@ -18,14 +18,19 @@ Spacing = Sequence[float] | float | None  # a voxel's length along each axis; No
 # Losses ------------------------------------------------------------------------------------------
 
 
-def cross_entropy_and_dice(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Both losses of logits (B, C, H, W) against labels (B, H, W), leaving out IGNORE pixels."""
+def cross_entropy_and_dice(
+    logits: Tensor, labels: Tensor, per_image: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Both losses of logits (B, C, H, W) against labels (B, H, W), leaving out IGNORE pixels.
+
+    As in BCP, the background is one of Dice's classes, and Dice pools the batch unless `per_image`.
+    """
     classes = torch.arange(logits.shape[1], device=logits.device, dtype=labels.dtype)
     y = (labels[:, None] == classes[:, None, None]).to(logits.dtype)  # one-hot; all 0 if ignored
     log_p = logits.log_softmax(dim=1)
     p = log_p.exp() * y.sum(dim=1, keepdim=True)
-    pixels = (0, 2, 3)  # Dice pools the batch, and the background is one of its classes
-    area = y.sum(pixels)  # (C,)
+    pixels = (2, 3) if per_image else (0, 2, 3)
+    area = y.sum(pixels)
     # CE = -mean_i log p_i(y_i)
     cross_entropy = -(y * log_p).sum() / area.sum().clamp(min=1)
     # Dice_c = 2 sum(p y) / (sum(p^2) + sum(y^2))

@@ -23,7 +23,7 @@ import types
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
@@ -189,6 +189,8 @@ def find(cfg: Settings, isic_test_share: float) -> Splits:
     if cfg.download and cfg.data not in data.ARCHIVES:
         raise InputError(f"--download works for --data {', '.join(sorted(data.ARCHIVES))}.")
     if cfg.download:
+        with suppress(data.Missing):
+            return data.find(cfg.data, root, cfg.split_seed, isic_test_share)
         files.download(data.ARCHIVES[cfg.data], root)
     return data.find(cfg.data, root, cfg.split_seed, isic_test_share)
 
@@ -444,8 +446,8 @@ def predict(cfg: Settings) -> None:
         raise InputError("--predict needs --out RUN, the folder of a run that holds model.pt.")
     if source.is_dir():
         found = files.scans_in(source / "images" if (source / "images").is_dir() else source)
-        is_mask = [name for name in found if name != files.owner(name) in found]
-        paths = [path for name, path in found.items() if name not in is_mask]
+        masks = {name for name in found if files.owner(name) in found and files.owner(name) != name}
+        paths = [path for name, path in found.items() if name not in masks]
     else:
         paths = [source] if source.is_file() and files.extension(source) in files.FORMATS else []
     if not paths:
@@ -468,6 +470,11 @@ def predict(cfg: Settings) -> None:
     predicted = ((path, list(probabilities(net, images.to(device)))) for path, images in scans)
     written = list(data.progress(data.in_threads(write, predicted), "predicting", len(paths)))
     print(f"Wrote {len(written)} mask(s) to {folder}")
+
+
+def save_model(net: Model, encoding: Encoding, path: Path) -> None:
+    network = {"network": type(net).__name__, "arguments": net.arguments}
+    _save(network | {"weights": _weights(net), "encoding": asdict(encoding)}, path)
 
 
 def load_model(path: Path, device: torch.device) -> tuple[Model, Encoding]:
@@ -556,7 +563,9 @@ class Run:
         self.out = Path(cfg.out or f"runs/{label}-{digest}").expanduser()
         if folder and self.out.resolve().is_relative_to(folder):
             raise InputError(f"Nothing is written into {folder}. Give an --out outside it.")
-        if not (self.out / "config.json").exists() and any(self.out.glob("[!.]*")):
+        ours = (".pt", ".csv", ".json", ".png")
+        at_risk = [path for path in self.out.glob("[!.]*") if path.suffix in ours]
+        if at_risk and not (self.out / "config.json").exists():
             raise InputError(f"{self.out} holds other files. Give a new or empty folder as --out.")
         return dict(json.loads(json.dumps(config)))
 
@@ -781,12 +790,7 @@ class Run:
 
     def finish(self, net: Model, labelled: int, finished: bool = True, **extra: Any) -> None:
         """Score the model, and write model.pt, cases.csv and, last of all, results.json."""
-        model = {
-            "network": type(net).__name__,
-            "arguments": net.arguments,
-            "weights": _weights(net),
-        }
-        _save(model | {"encoding": asdict(self.encoding)}, self.out / "model.pt")
+        save_model(net, self.encoding, self.out / "model.pt")
         results: dict[str, Any] = {"finished": finished, "labelled": labelled}
         table = []
         for split in ("val", "test"):

@@ -47,6 +47,7 @@ class Config(Settings):
     method: Literal["sadt", "bcp", "supervised"] = "sadt"  # the baselines only change settings
     ratio: Share = 0.1  # share of the training cases that keep their labels; 1 for a folder
     width: Positive = 16  # channels of the U-Net's first level (BCP)
+    dropout: bool = True  # in the U-Net's encoder (BCP)
     batch: Annotated[int, 4, 4096] = 24  # half labelled, half not; a multiple of 4 (Sec. 4.3)
     pretrain_steps: Count = 10_000  # of stage 1 (Sec. 4.3)
     steps: Count = 30_000  # T, of stage 2 (Sec. 4.3)
@@ -58,9 +59,10 @@ class Config(Settings):
     box: Share = 2 / 3  # the beta of Sec. 3.2: the side of M_cut's box
     pretrain_on: Inputs = "labelled+mix"  # what stage 1 sees (Sec. 3.2; ablated in Table 6)
     beta_0: Share = 0.2  # share of pseudo-labels filtered at first (U2PL); 0: no filter (Table 7)
-    filter_per_class: bool = False  # one entropy threshold for each class (ours)
+    filter_per_class: bool = False  # an entropy threshold for each foreground class (ours)
     largest_component: bool = False  # pseudo-labels keep one region a class (BCP, on ACDC only)
     alpha: Weight = 0.5  # weight of pseudo-labelled pixels in Eq. 3-4 (BCP)
+    pool_regions: bool = False  # L_part pools X_in's and X_out's regions by kind of label (ours)
     lambda_sup: Weight = 1.0  # weight of L_sup (Sec. 3.1); 0: none (Table 8)
     lambda_d: Weight = 0.5  # weight of the deep contrastive loss (Sec. 4.5.5); 0: none (Table 10)
     lambda_s: Weight = 0.5  # weight of the shallow contrastive loss (Sec. 4.5.5)
@@ -81,8 +83,9 @@ def preset(cfg: Config) -> dict[str, Any]:
         values |= dict(size=(224, 224), batch=16, pretrain_steps=2000, steps=6000)
     if cfg.preset != "paper":  # our recipe for short runs; docs/sadt.md gives the reasons
         values |= dict(size=(128, 128), batch=12, pretrain_steps=1000, steps=5000, ema=0.99)
-        values |= dict(optimizer="adamw", lr=2e-3, lr_end=0.02, weight_decay=0.01)
-        values |= dict(zoom=0.3, jitter=0.4, filter_per_class=True, patch=8)
+        values |= dict(optimizer="adamw", lr=1.5e-3, lr_end=0.02, weight_decay=0.01)
+        values |= dict(zoom=0.3, jitter=0.2, dropout=False)
+        values |= dict(filter_per_class=True, pool_regions=True, patch=8)
         values |= dict(lambda_sup=0.25, lambda_d=0.05, lambda_s=0.05)
     if cfg.preset == "demo":
         values |= dict(size=(64, 64), width=8, pretrain_steps=300, steps=700, lr=5e-3, ema=0.98)
@@ -101,9 +104,9 @@ def preset(cfg: Config) -> dict[str, Any]:
 class Network(nn.Module):
     """A U-Net with the deep and shallow projectors H_d and H_s, which serve only in training."""
 
-    def __init__(self, channels: int, classes: int, width: int) -> None:
+    def __init__(self, channels: int, classes: int, width: int, dropout: bool = True) -> None:
         super().__init__()
-        self.unet = UNet(channels, classes, width)
+        self.unet = UNet(channels, classes, width, dropout)
         # Ours: two 1 x 1 convolutions each, written as linear layers on a pixel's channels.
         self.projectors = nn.ModuleList(
             nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 32))
@@ -175,10 +178,12 @@ def entropy_filter(probs: Tensor, beta_t: float, per_class: bool = False) -> Ten
         eta = H.flatten().kthvalue(max(1, round((1 - beta_t) * H.numel()))).values
         return H <= eta
     # Ours. A heart is a few percent of the pixels, and the least sure: one eta drops most of it.
+    # The background stays whole, as its doubtful pixels are what holds false positives down.
     Y_hat = probs.max(dim=1).indices
-    classes = torch.arange(probs.shape[1], device=probs.device)
-    by_class = torch.where(Y_hat.flatten() == classes[:, None], H.flatten(), torch.nan)
-    return H <= by_class.nanquantile(1 - beta_t, dim=1, interpolation="higher")[Y_hat]
+    foreground = torch.arange(1, probs.shape[1], device=probs.device)
+    by_class = torch.where(Y_hat.flatten() == foreground[:, None], H.flatten(), torch.nan)
+    etas = by_class.nanquantile(1 - beta_t, dim=1, interpolation="higher")  # (C - 1,)
+    return H <= F.pad(etas, (1, 0), value=torch.inf)[Y_hat]
 
 
 def bidirectional(labelled: Tensor, unlabelled: Tensor, M_cut: Tensor) -> Tensor:
@@ -223,6 +228,17 @@ def partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Tensor:
     # Eq. 4: L_out = L_seg(Q_out, Y_out) (1 - M_cut) + alpha L_seg(Q_out, Y_out) M_cut M_filter
     L_out = seg_loss(Q_out, Y_out, ~M_cut) + alpha * seg_loss(Q_out, Y_out, M_cut)
     return L_in + L_out
+
+
+def pooled_partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Tensor:
+    """Ours: Eq. 3-4 with the two labelled regions in one L_seg, and the two others in a second.
+
+    Around the box, a class is often only a few wrong pseudo-labels. Dice ignores size, so taken
+    there alone it drives the student hard towards them.
+    """
+    yes = torch.ones_like(Y, dtype=torch.bool)
+    labelled = bidirectional(yes, ~yes, M_cut)
+    return 2 * (seg_loss(Q, Y, labelled) + alpha * seg_loss(Q, Y, ~labelled))
 
 
 def supervised_loss(
@@ -329,7 +345,8 @@ def total_loss(
 ) -> dict[str, Tensor]:
     """The terms of L = L_sup + L_part + L_contra (Sec. 3.1). One of weight 0 is not computed."""
     Q, *maps = student.unet.features(data.jitter(mixed.X, cfg.jitter))  # Eq. 5
-    L = {"L_part": partial_loss(Q, mixed.Y, mixed.M_cut, cfg.alpha)}
+    part = pooled_partial_loss if cfg.pool_regions else partial_loss
+    L = {"L_part": part(Q, mixed.Y, mixed.M_cut, cfg.alpha)}
     if cfg.lambda_sup:
         L["L_sup"] = cfg.lambda_sup * supervised_loss(cfg, student.unet, X_l, Y_l, mixed.M_cut)
     if cfg.lambda_d or cfg.lambda_s or cfg.lambda_consistency:
@@ -397,8 +414,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             )
         splits = data.semi_supervised(cfg.data, find(cfg, isic_test_share=0.3), cfg.ratio)
         run = Run("sadt", cfg, splits)
-        run.plan(cfg.pretrain_steps + cfg.steps, cost=cfg.pretrain_steps + 2 * cfg.steps)
-        student = run.place(Network(run.channels, run.classes, cfg.width))
+        slower = {"sadt": 2, "bcp": 3, "supervised": 1}[cfg.method]  # stage 2's step, against 1's
+        run.plan(cfg.pretrain_steps + cfg.steps, cost=cfg.pretrain_steps + slower * cfg.steps)
+        student = run.place(Network(run.channels, run.classes, cfg.width, cfg.dropout))
 
         pretrain(cfg, run, student.unet)
         stage_1 = run.once("stage 1", run.dice, student.unet)

@@ -328,6 +328,9 @@ def test_sadt_eq3_eq4_partial_loss():
     L_in = literal_seg_loss(Q_in, Y_in, M) + 0.5 * literal_seg_loss(Q_in, Y_in, ~M & F_p)
     L_out = literal_seg_loss(Q_out, Y_out, ~M) + 0.5 * literal_seg_loss(Q_out, Y_out, M & F_q)
     assert sadt.partial_loss(Q, mixed.Y, mixed.M_cut, 0.5) == pytest.approx(L_in + L_out)
+    real, pseudo = torch.cat([M, ~M]), torch.cat([~M & F_p, M & F_q])
+    pooled = 2 * literal_seg_loss(Q, mixed.Y, real) + literal_seg_loss(Q, mixed.Y, pseudo)
+    assert sadt.pooled_partial_loss(Q, mixed.Y, mixed.M_cut, 0.5) == pytest.approx(pooled)
 
 
 def sadt_losses(cfg, device=CPU):
@@ -402,7 +405,8 @@ def test_sadt_entropy_filter_drops_the_least_sure():
     assert kept.sum() == 160 and H[kept].max() < H[~kept].min()
     assert sadt.entropy_filter(probs, 0).all() and sadt.entropy_filter(probs, 0, True).all()
     kept = sadt.entropy_filter(probs, 0.2, per_class=True)
-    for c in range(3):
+    assert kept[probs.argmax(dim=1) == 0].all()
+    for c in (1, 2):
         assert kept[probs.argmax(dim=1) == c].float().mean() == pytest.approx(0.8, abs=0.03)
 
 
@@ -450,15 +454,20 @@ def test_dsal_eq1_head_loss():
     logits, labels = torch.randn(2, 2, 4, 4), random_labels(2, 4, 4, classes=2)
     p = logits.softmax(dim=1)[:, 1]
     binary = -(labels * p.log() + (1 - labels) * (1 - p).log()).mean()
-    assert dsal.head_loss(logits, labels, "cross-entropy") == pytest.approx(float(binary))
+    assert dsal.head_loss(dsal.Config(loss="cross-entropy"), logits, labels) == pytest.approx(
+        float(binary)
+    )
     both = literal_seg_loss(logits, labels, torch.ones(2, 4, 4))
-    assert dsal.head_loss(logits, labels, "dice") == pytest.approx(2 * both - float(binary))
+    assert dsal.head_loss(dsal.Config(), logits, labels) == pytest.approx(2 * both - float(binary))
+    each = [dsal.head_loss(dsal.Config(), logits[[n]], labels[[n]]).item() for n in range(2)]
+    per_image = dsal.head_loss(dsal.Config(dice_per_image=True), logits, labels)
+    assert per_image == pytest.approx(np.mean(each))
 
 
 def test_dsal_eq2_weights_the_quarter_size_head_least():
     heads = unet.DSUNet(1, 3, 2).heads(torch.rand(2, 1, 32, 48))
     labels = random_labels(2, 32, 48)
-    L_l, L_m, L_f = (dsal.head_loss(head, labels, "dice") for head in heads)
+    L_l, L_m, L_f = (dsal.head_loss(dsal.Config(), head, labels) for head in heads)
     assert dsal.deep_loss(dsal.Config(), heads, labels) == 0.1 * L_l + 0.3 * L_m + 0.6 * L_f
     for head, block in zip(heads, (4, 2, 1), strict=True):
         assert torch.equal(head[..., ::block, :], head[..., block - 1 :: block, :])
@@ -701,6 +710,10 @@ def test_a_cut_download_never_passes_for_a_whole_one(monkeypatch, says_length):
         monkeypatch.setitem(data.ARCHIVES, "isic2017", addresses)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         assert "cut short" in refusal(sadt, "--data", "isic2017", "--download")
+        masks = data.ISIC_FOLDERS["isic2017"][1]  # as a kill -9 while unpacking would leave it
+        for n in range(5):
+            name = f".partial-{masks}/content/{masks}/ISIC_{n:07}_segmentation.png"
+            save(f"datasets/isic2017/{name}", scan(n)[1])
         assert "--download" in refusal(sadt, "--data", "isic2017")
         assert train(sadt, "--data", "isic2017", "--download", "--ratio", 0.5)["labelled"] == 4
         server.shutdown()
@@ -1181,7 +1194,8 @@ def test_a_finished_run_is_reported_and_another_is_refused(capsys):
     label(15)
     assert "such as 'c15'" in refusal(sadt, "--data", "own", "--out", "out")
     assert before == {path: path.read_bytes() for path in Path("out").iterdir()}
-    assert "holds other files" in refusal(sadt, "--data", "own", "--out", ".")
+    save("mine/curves.png", scan(0)[0])
+    assert "holds other files" in refusal(sadt, "--data", "own", "--out", "mine")
     assert "Nothing is written into" in refusal(sadt, "--data", "own", "--out", "own/run")
 
 
@@ -1193,9 +1207,9 @@ def test_default_folders_differ_with_settings_and_data():
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_state(monkeypatch):
-    calls, loss = itertools.count(), sadt.partial_loss
+    calls, loss = itertools.count(), sadt.pooled_partial_loss
     monkeypatch.setattr(
-        sadt, "partial_loss", lambda *a: loss(*a) * (math.nan if next(calls) == 2 else 1)
+        sadt, "pooled_partial_loss", lambda *a: loss(*a) * (math.nan if next(calls) == 2 else 1)
     )
     assert "not finite at step 3" in refusal(sadt, "--data", folder(), "--out", "out")
     stage = torch.load("out/checkpoint.pt", weights_only=True)["stage"]

@@ -104,10 +104,10 @@ class Trunk(nn.Module):
 class UNet(nn.Module):
     """The U-Net of SADT and BCP: 1.8M parameters at width 16."""
 
-    def __init__(self, channels: int, classes: int, width: int = 16) -> None:
+    def __init__(self, channels: int, classes: int, width: int = 16, dropout: bool = True) -> None:
         super().__init__()
         self.arguments = dict(channels=channels, classes=classes, width=width)
-        dropouts = (0.05, 0.1, 0.2, 0.3, 0.5)
+        dropouts = [rate * dropout for rate in (0.05, 0.1, 0.2, 0.3, 0.5)]
         self.trunk = Trunk(channels, width, dropouts, batch_norm=True, light=False)
         self.head = nn.Conv2d(width, classes, 3, padding=1)
 

@@ -1,0 +1,284 @@
+"""Time each step and stage beside a plain baseline. docs/speed.md has the figures.
+
+    python benchmarks/speed.py                  # on the best device; about 5 minutes on 2 cores
+    python benchmarks/speed.py --device cuda    # also runs the CUDA tests, and torch.compile
+
+"Plain" is this same code with its speed work undone by `make_plain`. Each variant and size runs in
+a process of its own, on data that this script makes.
+"""
+
+import argparse
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, JpegImagePlugin
+from scipy import ndimage
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import data  # noqa: E402
+import dsal  # noqa: E402
+import metrics  # noqa: E402
+import run  # noqa: E402
+import sadt  # noqa: E402
+import unet  # noqa: E402
+
+# The preset, DSAL's size and queries, and the count and shape of the JPEG files.
+SIZES = {
+    "small": ("fast", "96x128", 280, 200, (256, 256)),
+    "large": ("paper", "192x240", 50, 10, (4499, 6748)),
+}
+AUTHORS_CRF = dict(zip(dsal.SEARCH_SPACE, (29.9, 9.06, 28.2, 5.6, 9.46, 0.01, 2), strict=True))
+
+
+def make_plain() -> None:
+    """Float32, NCHW, stock dropout and malloc, SciPy image by image, and one file at a time."""
+
+    def augment(images: Any, labels: Any, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        rng, pairs = np.random.default_rng(), []
+        masks = images[:, 0].byte() if labels is None else labels
+        for pair in zip(images.float().cpu().numpy(), masks.cpu().numpy(), strict=True):
+            if rng.random() < 0.5:
+                turns = rng.integers(4) if images.shape[2] == images.shape[3] else 0
+                pair = tuple(np.flip(np.rot90(x, turns, (-2, -1)), -1) for x in pair)
+            elif rng.random() < 0.5:
+                angle = rng.uniform(-20, 20)
+                pair = tuple(ndimage.rotate(x, angle, (-2, -1), False, order=0) for x in pair)
+            pairs.append(pair)
+        X, Y = (torch.from_numpy(np.array(x)).to(images.device) for x in zip(*pairs, strict=True))
+        return X, Y
+
+    def distances(pred: Any, truth: Any, spacing: Any, both: bool) -> list[np.ndarray]:
+        a, b = (mask & ~ndimage.binary_erosion(mask) for mask in (pred, truth))
+        ways = [(a, b), (b, a)][: 1 + both]
+        return [ndimage.distance_transform_edt(~to, spacing)[start] for start, to in ways]
+
+    def project_first(cfg: Any, student: Any, teacher: Any, maps: Any, others: Any, Y: Any) -> Any:
+        """The same patches and pairs, but whole maps go through the pool and the projectors."""
+        total = 0
+        for space, pair in enumerate(zip(maps, others, strict=True)):
+            f, g = (m.flatten(2).mT for m in pair)
+            f, g = student.projectors[space](sadt.perturb(f, cfg.k)), teacher.projectors[space](g)
+            side = pair[0].shape[2:]
+            labels = F.interpolate(Y[:, None].float(), side)[:, 0].byte()
+            projected = [x.mT.unflatten(2, side) for x in (f, g)]
+            patches = sadt.sample_patches(projected, labels, cfg.patch, cfg.patches)
+            total += sadt.contrastive_loss(*patches, cfg.tau)
+        return total
+
+    def enlarge(slices: Any, shape: Any) -> np.ndarray:
+        resized = (F.interpolate(probs[None], shape[1:], mode="bilinear") for probs in slices)
+        return torch.cat([probs.argmax(dim=1) for probs in resized]).byte().numpy()
+
+    largest = data.largest_components
+    data.largest_components = lambda y, classes: largest(y.cpu(), classes).to(y.device)
+    run.place = lambda net, device, bfloat16: net.to(device)
+    run.keep_freed_memory = lambda: None
+    unet.Dropout.forward = torch.nn.Dropout.forward
+    JpegImagePlugin.JpegImageFile.draft = lambda *_: None
+    dsal.in_processes = lambda work, jobs: [work(*job) for job in jobs]
+    data.augment, data.in_threads, metrics._distances = augment, map, distances
+    sadt.dsscl_loss, run.enlarge = project_first, enlarge
+
+
+def make_pictures(folder: Path, count: int, shape: tuple[int, int]) -> None:
+    """JPEGs and masks like ISIC's. Ten differ; the rest are links to those."""
+    for kind in ("images", "masks"):
+        (folder / kind).mkdir(parents=True)
+    for n in range(count):
+        image, mask = folder / f"images/{n}.jpg", folder / f"masks/{n}.png"
+        if n >= 10:
+            image.hardlink_to(folder / f"images/{n % 10}.jpg")
+            mask.hardlink_to(folder / f"masks/{n % 10}.png")
+            continue
+        grey, labels = data.synthetic_heart(str(n), (512, 512))
+        colour = Image.fromarray((grey[..., None] * (255, 200, 160)).astype(np.uint8))
+        colour.resize(shape[::-1]).save(image, quality=90)
+        smooth = Image.fromarray(np.uint8(255) * (labels > 0)).resize(shape[::-1])
+        smooth.point(lambda level: 255 * (level > 127)).save(mask)
+
+
+def measure(
+    size: str, variant: str, device: str, scratch: Path
+) -> Iterator[tuple[str, list[float]]]:
+    """Each job's name and its repeated times, in seconds."""
+    preset, dsal_size, queries, count, _ = SIZES[size]
+    gpu = device != "cpu"
+    warm, repeats = (10, 50) if gpu else (3, 20) if size == "small" else (1, 3)
+    common = ["--device", device, "--preset", preset, *["--compile"] * (variant == "compiled")]
+
+    def clock() -> float:
+        if gpu:
+            torch.accelerator.synchronize()
+        return time.perf_counter()
+
+    def laps(times: list[float], warm: int, repeats: int) -> Iterator[int]:
+        for lap in range(warm + repeats):
+            began = clock()
+            yield lap + 1
+            times += [clock() - began] * (lap >= warm)
+
+    def timed(work: Callable[[], object], per: int = 1) -> list[float]:
+        times: list[float] = []
+        for _ in laps(times, 1, 3):
+            work()
+        return [seconds / per for seconds in times]
+
+    def start(script: Any, *flags: str) -> tuple[Any, run.Run]:
+        out = ["--out", tempfile.mkdtemp(dir=scratch)]
+        cfg = run.parse(script.Config, script.preset, "isic2017", [*common, *flags, *out])
+        found = run.find(cfg, 0.3)
+        if script is sadt:
+            return cfg, run.Run("sadt", cfg, data.semi_supervised(cfg.data, found, cfg.ratio))
+        return cfg, run.Run("dsal", cfg, data.active(found, 40, human=False))
+
+    def steps_of(loop: Callable[..., None], cfg: Any, one: run.Run, *rest: Any) -> list[float]:
+        """The method's own loop, batches and all, with `laps` in the place of Run.steps."""
+        times: list[float] = []
+        one.state["stage"] = {"sums": {}, "summed": 0, "merits": []}
+        one.steps = lambda *_: laps(times, warm, repeats)
+        loop(cfg, one, *rest)
+        return times
+
+    for method in ("bcp", "sadt"):
+        cfg, one = start(sadt, "--method", method, "--largest-component")
+        student = one.place(sadt.Network(1, 4, cfg.width, cfg.dropout))
+        yield f"{method}, stage 1 step", steps_of(sadt.pretrain, cfg, one, student.unet)
+        yield f"{method}, stage 2 step", steps_of(sadt.self_train, cfg, one, student)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak *= 1 if sys.platform == "darwin" else 1024
+        yield f"{method}, peak memory in GB", [peak / 1e9]
+    X, Y = one.batch("labelled", cfg.batch // 2)
+    maps = [m.detach().requires_grad_() for m in student.unet.features(X)[1:]]
+    fixed = [m.detach() for m in maps]
+    yield (
+        "contrastive loss",
+        timed(lambda: sadt.dsscl_loss(cfg, student, student, maps, fixed, Y).backward()),
+    )
+    yield (
+        "validation, a slice",
+        timed(lambda: run.validate(student.unet.eval(), one.scans["val"]), 20),
+    )
+    if variant == "compiled":
+        return
+
+    cfg, one = start(dsal, "--size", dsal_size)
+    nets = one.place(unet.Committee(1, 4, cfg.width, cfg.batch_norm, 1))
+    yield "dsal, step", steps_of(dsal.train, cfg, one, nets, 0, {})
+    pool = one.scans["pool"]
+    names = list(pool.cases)[:queries]
+    yield (
+        "dsal, query, an image",
+        timed(
+            lambda: dsal.select(cfg, dsal.survey(nets.members[0], pool, names), False), len(names)
+        ),
+    )
+    image = pool.of(names[:1]).cpu().numpy()
+    heart = ndimage.gaussian_filter((pool.labels[names[0]] > 0).float().cpu().numpy(), (0, 3, 3))
+    P = np.stack([1 - heart, heart], axis=1)
+    for members in (cfg.crf_members, 50):
+        crfs = dsal.fluctuate(AUTHORS_CRF, members, cfg.crf_spread, np.random.default_rng(0))
+        yield (
+            f"dsal, {members} CRFs, an image",
+            timed(lambda crfs=crfs: dsal.majority_vote(dsal.opinions(image, P, crfs))),
+        )
+
+    truth = np.stack([data.synthetic_heart("a", (256, 256))[1]] * 10)
+    truth = truth if size == "large" else truth[:1]
+    pred = np.roll(truth, (1, 2), (1, 2))
+    yield "four scores, 3 classes", timed(lambda: list(run.score_case(pred, truth, None, 4, True)))
+
+    folder = scratch / size
+    splits = data.find(str(folder), folder, 0, 0.3)
+    yield (
+        "loading, a JPEG and its mask",
+        timed(lambda: data.load(splits, (224, 224), "min-max", False, one.device), count),
+    )
+    cfg, one = start(sadt, "--data", str(folder))
+    run.save_model(unet.UNet(3, 2), one.encoding, one.out / "model.pt")
+    cfg.predict = str(folder)
+    yield "prediction, a JPEG", timed(lambda: run.predict(cfg), count)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    with run.short_errors():
+        device = str(run.choose_device(arguments.device))
+    if arguments.child:
+        size, variant, scratch = arguments.child
+        if variant == "plain":
+            make_plain()
+        with redirect_stdout(sys.stderr):
+            results = dict(measure(size, variant, device, Path(scratch)))
+        return print(json.dumps(results))
+
+    cuda = device.startswith("cuda")
+    failed = cuda and subprocess.call([sys.executable, "-m", "pytest", "-qk", "cuda"], cwd=ROOT)
+    name = torch.cuda.get_device_name() if cuda else f"{device}, {data.CORES} cores"
+    print(f"{name}, PyTorch {torch.__version__}. Milliseconds: median (least-most).")
+    for size, (*_, count, shape) in SIZES.items():
+        variants = ["plain", "ours", *["compiled"] * (cuda and size == "large")]
+        columns = {}
+        with tempfile.TemporaryDirectory() as scratch:
+            make_pictures(Path(scratch, size), count, shape)
+            for variant in variants:
+                command = [
+                    sys.executable,
+                    __file__,
+                    "--device",
+                    device,
+                    "--child",
+                    size,
+                    variant,
+                    scratch,
+                ]
+                child = subprocess.run(command, capture_output=True, text=True)
+                if child.returncode:
+                    failed = True
+                    print(f"{size}, {variant} failed:\n{child.stderr[-2000:]}", file=sys.stderr)
+                else:
+                    columns[variant] = json.loads(child.stdout)
+        if "plain" in columns and "ours" in columns:
+            show(size, columns)
+    sys.exit(int(failed))
+
+
+def show(size: str, columns: dict[str, dict[str, list[float]]]) -> None:
+    def cell(times: list[float]) -> str:
+        if len(times) < 2:
+            return "".join(f"{value:.1f}" for value in times)
+        ms = [float(f"{1e3 * t:.3g}") for t in (statistics.median(times), min(times), max(times))]
+        return "{:g} ({:g}-{:g})".format(*ms)
+
+    print(f"\n| {size} | {' | '.join(columns)} | plain / ours |\n{'|---' * (len(columns) + 2)}|")
+    for job, times in columns["ours"].items():
+        ratio = statistics.median(columns["plain"][job]) / statistics.median(times)
+        cells = " | ".join(cell(column.get(job, [])) for column in columns.values())
+        print(f"| {job} | {cells} | {ratio:.1f} |", flush=True)
+    for variant, column in columns.items() if size == "large" else ():
+        paper = sadt.Config()
+        first, second = (statistics.median(column[f"sadt, stage {n} step"]) for n in (1, 2))
+        minutes = (paper.pretrain_steps * first + paper.steps * second) / 60
+        print(
+            f"{variant}: the steps of SADT's `paper` run on ACDC would take {minutes:.0f} minutes"
+        )
+
+
+if __name__ == "__main__":
+    main()
