@@ -427,15 +427,15 @@ def jitter(images: Tensor, strength: float) -> Tensor:
 
 def largest_components(labels: Tensor, classes: int) -> Tensor:
     """Keep the largest 8-connected region of each foreground class in each image (B, H, W)."""
-    kept = torch.zeros_like(labels)
-    if labels.device.type in ("cpu", "mps"):
-        for image, out in zip(labels.cpu().numpy(), (kept := kept.cpu()).numpy(), strict=True):
-            for c, box in enumerate(ndimage.find_objects(image), start=1):
-                if box:
-                    regions = ndimage.label(image[box] == c, np.ones((3, 3)))[0]
-                    out[box][regions == np.bincount(regions.ravel())[1:].argmax() + 1] = c
-        return kept.to(labels.device)
-    return largest_components_on_device(labels, classes)
+    if labels.device.type not in ("cpu", "mps"):
+        return largest_components_on_device(labels, classes)
+    kept = np.zeros(labels.shape, np.uint8)
+    for image, out in zip(labels.cpu().numpy(), kept, strict=True):
+        for c, box in enumerate(ndimage.find_objects(image), start=1):
+            if box:
+                regions = ndimage.label(image[box] == c, np.ones((3, 3)))[0]
+                out[box][regions == np.bincount(regions.ravel())[1:].argmax() + 1] = c
+    return torch.from_numpy(kept).to(labels.device)
 
 
 def largest_components_on_device(labels: Tensor, classes: int) -> Tensor:

@@ -65,7 +65,7 @@ CRF = dict[str, float]  # the hyperparameters named in SEARCH_SPACE
 class Config(Settings):
     """Train with DSAL, or a baseline, choosing round by round which cases to label."""
 
-    # The defaults are the `paper` preset on ISIC 2017: the paper's, unless brackets say otherwise.
+    # With `preset` below, these are the paper's values on ISIC 2017, unless brackets say otherwise.
     strategy: Strategy = "dsal"  # what chooses the queries; full has every label from the start
     oracle: Literal["simulated", "human"] = "simulated"  # human: stop each round for your masks
     initial: Annotated[int, 3, math.inf] | None = None  # cases in L_0 (auto: 3/8, as 600 of 1600)
@@ -88,8 +88,8 @@ class Config(Settings):
     alpha_m: Weight = 0.3  # of the middle head
     alpha_f: Weight = 0.6  # of the final head
     batch: Annotated[int, 2, 4096] = 32  # images in a step
-    epochs: Count = 15  # of training on L_0
-    round_epochs: Count = 10  # of fine-tuning in each round
+    epochs: Count | None = None  # of training on L_0
+    round_epochs: Count | None = None  # of fine-tuning in each round
     steps: Count | None = None  # steps on L_0, in place of --epochs (ours)
     round_steps: Count | None = None  # steps in each round, in place of --round-epochs (ours)
     lr: Weight = 1e-5  # Adam's learning rate at the start of each round
@@ -100,27 +100,29 @@ class Config(Settings):
 
 def preset(cfg: Config) -> dict[str, Any]:
     """What --data and --preset change in the defaults above. A flag overrides it."""
-    values: dict[str, Any] = dict(
-        size=(192, 240), grey=True, norm="z-score", flips="none", rotate=0.0
-    )
+    values: dict[str, Any] = dict(size=(192, 240), grey=True, norm="z-score")
+    values |= dict(flips="none", rotate=0.0, epochs=15, round_epochs=10)
     if cfg.data == "rsna":
         values |= dict(size=(512, 512), norm="min-max", rotate=0.2, flips="horizontal", bins=5)
         values |= dict(initial=10, rounds=12, k_strong=10, k_weak=10, loss="cross-entropy")
         values |= dict(batch=2, epochs=150, round_epochs=150, lr=1e-4, patience=30, lr_patience=25)
     if cfg.preset != "paper":  # our recipe for short runs; docs/dsal.md gives the reasons
         values |= dict(size=(128, 128), grey=False, norm="z-score", width=16, batch_norm=True)
-        values |= dict(
-            flips="auto", rotate=20.0, zoom=0.1, loss="both", dice_per_image=cfg.data != "acdc"
-        )
-        values |= dict(batch=8, steps=2000, round_steps=400, lr=1e-3, lr_end=0.02)
+        values |= dict(flips="auto", rotate=20.0, zoom=0.1, batch=8, lr=1e-3, lr_end=0.02)
+        values |= dict(loss="both", dice_per_image=cfg.data != "acdc")
+        values |= dict(epochs=None, round_epochs=None, steps=2000, round_steps=400)
         values |= dict(patience=0, lr_patience=0, query_empty=True, k_strong=10, k_weak=10)
         if cfg.data in data.ISIC_FOLDERS:
             values |= dict(size=(96, 128), initial=40, k_strong=20, k_weak=20)
     if cfg.preset == "demo":
-        values |= dict(size=(64, 64), width=8, steps=500, round_steps=200, lr=5e-3)
+        values |= dict(size=(64, 64), width=8, steps=600, round_steps=300, lr=5e-3)
         values |= dict(rounds=4, k_strong=10, k_weak=10, weak_from=2, crf_trials=20)
         if cfg.data == "synthetic":
             values |= dict(initial=20)
+    if cfg.epochs is not None:  # a flag for epochs overrides a preset's steps
+        values |= dict(steps=None)
+    if cfg.round_epochs is not None:
+        values |= dict(round_steps=None)
     return values
 
 
@@ -131,9 +133,8 @@ def head_loss(cfg: Config, logits: Tensor, labels: Tensor) -> Tensor:
     """Eq. 1: L_c = -sum_i log p(y_i = t(x_i) | x_i; W, w^c), as a mean. ISIC uses Dice instead."""
     # A softmax over two classes is a sigmoid, so this is RSNA's binary cross-entropy too.
     cross_entropy, dice = cross_entropy_and_dice(logits, labels, cfg.dice_per_image)
-    return {"cross-entropy": cross_entropy, "dice": dice, "both": (cross_entropy + dice) / 2}[
-        cfg.loss
-    ]
+    losses = {"cross-entropy": cross_entropy, "dice": dice, "both": (cross_entropy + dice) / 2}
+    return losses[cfg.loss]
 
 
 def deep_loss(cfg: Config, heads: Sequence[Tensor], labels: Tensor) -> Tensor:
@@ -166,10 +167,8 @@ def survey(net: DSUNet, pool: Scans, names: Sequence[str]) -> dict[str, dict[str
     scores = {}
     for name, logits in each_case(lambda x: torch.stack(net.heads(x), dim=1), pool, names):
         lower, middle, final = logits.max(dim=2).indices.byte().cpu().numpy().swapaxes(0, 1)
-        P = logits[:, 2].softmax(dim=1)
-        scores[name] = dict(
-            mean_dsc=mean_dsc(lower, middle, final), confidence=confidence(P), mask=final
-        )
+        C = confidence(logits[:, 2].softmax(dim=1))
+        scores[name] = dict(mean_dsc=mean_dsc(lower, middle, final), confidence=C, mask=final)
     return scores
 
 
@@ -177,15 +176,13 @@ def select(cfg: Config, scores: dict[str, dict[str, Any]], empty_first: bool) ->
     """The most uncertain cases for the strong labeller, the most certain for the weak (Fig. 3)."""
     # Ours: three empty masks agree perfectly and are fully confident. So a missed lesion would
     # be the best pseudo-label of all, and would never reach the oracle.
-    empty = {name for name, score in scores.items() if not score["mask"].any()}
-    ranked = sorted(
-        scores, key=lambda n: -1 if empty_first and n in empty else scores[n]["mean_dsc"]
-    )
-    t_conf = confidence_threshold(
-        [s["confidence"] for n, s in scores.items() if n not in empty] or [0], cfg.bins
-    )
-    certain = [n for n in reversed(ranked[cfg.k_strong :]) if n not in empty]
-    weak = [name for name in certain if scores[name]["confidence"] >= t_conf]  # Eq. 4
+    detected = {name: s["confidence"] for name, s in scores.items() if s["mask"].any()}
+    ranked = sorted(scores, key=lambda name: scores[name]["mean_dsc"])  # least certain first
+    if empty_first:
+        ranked.sort(key=lambda name: name in detected)
+    t_conf = confidence_threshold(list(detected.values()) or [0], cfg.bins)
+    certain = [name for name in reversed(ranked[cfg.k_strong :]) if name in detected]
+    weak = [name for name in certain if detected[name] >= t_conf]  # Eq. 4
     return dict(strong=ranked[: cfg.k_strong], weak=weak[: cfg.k_weak], t_conf=t_conf)
 
 
@@ -228,10 +225,8 @@ def dense_crf(image: np.ndarray, P: np.ndarray, crf: CRF) -> np.ndarray:
 
 def opinions(images: np.ndarray, P: np.ndarray, crfs: Sequence[CRF]) -> np.ndarray:
     """Every CRF's mask of every slice: (CRFs, D, H, W)."""
-    masks = in_processes(
-        dense_crf, [(*pair, crf) for crf in crfs for pair in zip(images, P, strict=True)]
-    )
-    return np.reshape(masks, (len(crfs), len(P), *P.shape[2:]))
+    jobs = [(image, p, crf) for crf in crfs for image, p in zip(images, P, strict=True)]
+    return np.reshape(in_processes(dense_crf, jobs), (len(crfs), len(P), *P.shape[2:]))
 
 
 def majority_vote(masks: np.ndarray) -> np.ndarray:
@@ -256,15 +251,12 @@ def search_crfs(cfg: Config, images: np.ndarray, P: np.ndarray, truth: np.ndarra
         return float(np.mean([mean_dice(*pair) for pair in zip(masks, truth, strict=True)]))
 
     def objective(trial: optuna.Trial) -> float:
-        crf = {
-            name: trial.suggest_float(name, *span, log=True) for name, span in SEARCH_SPACE.items()
-        }
+        crf = {key: trial.suggest_float(key, *span, log=True) for key, span in SEARCH_SPACE.items()}
         return dice(opinions(images, P, [crf])[0])
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(
-        direction="maximize", sampler=optuna.samplers.TPESampler(seed=cfg.seed)
-    )
+    tpe = optuna.samplers.TPESampler(seed=cfg.seed % 2**32)
+    study = optuna.create_study(direction="maximize", sampler=tpe)
     # The first trial is too weak to change a mask, so the search can always decline to do harm.
     study.enqueue_trial({name: low for name, (low, _) in SEARCH_SPACE.items()})
     study.optimize(objective, cfg.crf_trials)
@@ -320,7 +312,7 @@ def weak_labels(
 def schedule(cfg: Config, t: int, slices: int) -> int:
     """The number of steps in round t. Round 0 is the training on L_0."""
     steps, epochs = (cfg.round_steps, cfg.round_epochs) if t else (cfg.steps, cfg.epochs)
-    return epochs * math.ceil(slices / cfg.batch) if steps is None else steps
+    return (epochs or 0) * math.ceil(slices / cfg.batch) if steps is None else steps
 
 
 def train(cfg: Config, run: Run, nets: Committee, t: int, labels: dict[str, Tensor]) -> None:
@@ -332,30 +324,19 @@ def train(cfg: Config, run: Run, nets: Committee, t: int, labels: dict[str, Tens
     def merit() -> float:
         """Minus the validation loss."""
         val = run.scans["val"]
-        losses = [
-            head_loss(cfg, logits, val.labels[name])
-            for name, logits in each_case(nets, val, val.cases)
-        ]
-        return -float(torch.stack(losses).mean())
+        outputs = each_case(nets, val, val.cases)
+        return -sum(head_loss(cfg, logits, val.labels[name]).item() for name, logits in outputs)
 
+    # RSNA watches validation after each epoch, and keeps the best. ISIC keeps the last weights.
     watch = cfg.patience or cfg.lr_patience
-    every = epoch if watch else max(1, count // 2)
-    for step in run.steps(
-        f"round {t}",
-        count,
-        nets,
-        [nets, optimizer],
-        every,
-        merit if watch else "last",
-        cfg.patience,
-    ):
+    every, keep = (epoch, merit) if watch else (max(1, count // 2), None)
+    for step in run.steps(f"round {t}", count, nets, [nets, optimizer], every, keep, cfg.patience):
         losses = []
         for net in nets.members:  # the members of an ensemble share nothing, not even a batch
             images, targets = run.batch("labelled", cfg.batch)
             losses.append(deep_loss(cfg, net.heads(data.jitter(images, cfg.jitter)), targets))
-        run.descend(
-            optimizer, learning_rate(cfg, step / count, run.merits), L=torch.stack(losses).sum()
-        )
+        lr = learning_rate(cfg, step / count, run.merits)
+        run.descend(optimizer, lr, L=torch.stack(losses).sum())
     nets.eval()
 
 
@@ -479,9 +460,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return predict(cfg)
         human = cfg.oracle == "human"
         if human and (cfg.data in data.NAMED or cfg.strategy == "full"):
-            raise data.InputError(
-                "--oracle human needs --data FOLDER, and a strategy that queries."
-            )
+            raise data.InputError("--oracle human needs --data FOLDER, and not --strategy full.")
         if uses_crf(cfg) and not importlib.util.find_spec("pydensecrf"):
             raise data.InputError("the CRFs need `pip install pydensecrf2`. Or add --no-crf.")
         splits = data.active(find(cfg, isic_test_share=0.2), cfg.initial, human)
@@ -497,9 +476,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         crfs = run.recall("CRF search") or []
         plots.dsal_rounds(run.out, oracle.rounds, oracle.queries, cfg.bins)
         examples = run.examples(nets)
-        plots.dsal_heads(
-            run.out, examples, [all_masks(nets.members[0], e[1], crfs) for e in examples]
-        )
+        masks = [all_masks(nets.members[0], image, crfs) for _, image, _, _ in examples]
+        plots.dsal_heads(run.out, examples, masks)
         plots.summary(run.out, examples)
         run.finish(nets, oracle.slices(), not oracle.waiting, rounds=oracle.rounds, crfs=crfs)
         oracle.instruct()

@@ -695,13 +695,14 @@ class Run:
         net: nn.Module,
         parts: Sequence[nn.Module | torch.optim.Optimizer],
         every: int = 0,
-        merit: Callable[[], float] | Literal["dice", "last"] = "dice",
+        merit: Callable[[], float] | Literal["dice"] | None = "dice",
         patience: int = 0,
     ) -> Iterator[int]:
         """Yield 0 ... count - 1, with a progress bar, validation, log and checkpoints.
 
         `parts` is all that the loop changes. `net` is validated after `every` steps, and ends with
-        the weights of highest `merit`. The loop ends early after `patience` checks with no gain.
+        the weights of highest `merit` or, with None, the last. The loop ends early after `patience`
+        validations with no gain.
         """
         if stage in self.state["done"]:
             net.load_state_dict(self.state["weights"])
@@ -839,7 +840,9 @@ class Run:
                 f"{stage}. The last good checkpoint is kept. Try a lower --lr, with a new --out."
             )
 
-    def _validate(self, stage: str, net: nn.Module, merit: Callable[[], float] | str) -> float:
+    def _validate(
+        self, stage: str, net: nn.Module, merit: Callable[[], float] | str | None
+    ) -> float:
         now = self.state["stage"]
         row = {"stage": stage, "step": now["step"], "seconds": self._seconds()}
         for name, total in now["sums"].items():
@@ -848,7 +851,7 @@ class Run:
         scores = validate(net.eval(), self.scans["val"])
         self.state["log"].append(row | scores)
         now["sums"], now["summed"] = {}, 0
-        if merit != "last":
+        if merit:
             now["merits"].append(merit() if callable(merit) else scores["val_dice"])
             if since_best(now["merits"]) == 0:
                 now["best"] = _weights(net)

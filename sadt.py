@@ -79,7 +79,7 @@ def preset(cfg: Config) -> dict[str, Any]:
     values: dict[str, Any] = {"largest_component": cfg.data == "acdc"}
     if cfg.data not in data.NAMED:
         values |= dict(ratio=1.0)
-    if cfg.data.startswith("isic") and cfg.data in data.NAMED:  # Sec. 4.3; the size is UGCL's
+    if cfg.data in data.ISIC_FOLDERS:  # Sec. 4.3; the size is UGCL's
         values |= dict(size=(224, 224), batch=16, pretrain_steps=2000, steps=6000)
     if cfg.preset != "paper":  # our recipe for short runs; docs/sadt.md gives the reasons
         values |= dict(size=(128, 128), batch=12, pretrain_steps=1000, steps=5000, ema=0.99)
@@ -94,7 +94,7 @@ def preset(cfg: Config) -> dict[str, Any]:
         if cfg.preset == "paper":
             values |= dict(ema=0.99, lr_end=1.0, weight_decay=1e-4)
     if cfg.method == "supervised":
-        values |= dict(pretrain_on="labelled", lambda_sup=1.0)
+        values |= dict(pretrain_on="labelled")
     return values
 
 
@@ -298,6 +298,7 @@ def dsscl_loss(
         labels = Y[:, stride // 2 :: stride, stride // 2 :: stride]
         pair = [maps[space], teacher_maps[space]]
         f, f_teacher, labels = sample_patches(pair, labels, cfg.patch, cfg.patches)
+        # A projector sees one pixel at a time, so only the sampled patches need go through it.
         f = student.projectors[space](perturb(f, cfg.k, cfg.fixed_perturbations))
         f_teacher = teacher2.projectors[space](f_teacher)
         losses.append(weight * contrastive_loss(f, f_teacher, labels, cfg.tau))
@@ -409,9 +410,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if cfg.predict is not None:
             return predict(cfg)
         if cfg.batch % 4:
-            raise data.InputError(
-                "--batch must be a multiple of 4: it is split into i, j, p and q."
-            )
+            raise data.InputError("--batch must be a multiple of 4, to split into i, j, p and q.")
         splits = data.semi_supervised(cfg.data, find(cfg, isic_test_share=0.3), cfg.ratio)
         run = Run("sadt", cfg, splits)
         slower = {"sadt": 2, "bcp": 3, "supervised": 1}[cfg.method]  # stage 2's step, against 1's

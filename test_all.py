@@ -1005,6 +1005,8 @@ def test_presets_follow_the_data_and_yield_to_flags():
     assert presets == ["demo", "paper", "fast"]
     cfg = config(sadt, "--data", "acdc", "--method", "bcp", "--ema", "0.5", "--size", "64", "96")
     assert (cfg.ema, cfg.weight_decay, cfg.size, cfg.steps) == (0.5, 1e-4, (64, 96), 30_000)
+    cfg = config(dsal, "--preset", "fast", "--epochs", "15")
+    assert [dsal.schedule(cfg, t, slices=80) for t in (0, 1)] == [150, 400]
 
 
 # Whole runs --------------------------------------------------------------------------------------
@@ -1075,7 +1077,8 @@ def test_the_pool_runs_out(capsys):
     assert "pool has run out" in capsys.readouterr().err
 
 
-LEARNS = "--steps 40 --lr 0.02 --width 4 --initial 5 --weak-from 1 --k-weak 3 --bins 1".split()
+LEARNS = "--steps 50 --round-steps 20 --lr 0.01 --width 4 --initial 5".split()
+LEARNS += "--weak-from 1 --k-weak 3 --bins 1".split()
 WITH_CRF = [*LEARNS, *"--crf --crf-trials 3 --crf-members 3".split()]
 
 

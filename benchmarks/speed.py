@@ -94,21 +94,26 @@ def make_plain() -> None:
     sadt.dsscl_loss, run.enlarge = project_first, enlarge
 
 
-def make_pictures(folder: Path, count: int, shape: tuple[int, int]) -> None:
-    """JPEGs and masks like ISIC's. Ten differ; the rest are links to those."""
+def make_pictures(folder: Path, shapes: list[tuple[int, int]]) -> None:
+    """JPEGs and masks like ISIC's, one of each shape. Most are links, to ten files of a shape."""
     for kind in ("images", "masks"):
         (folder / kind).mkdir(parents=True)
-    for n in range(count):
+    made: dict[Any, int] = {}
+    for n, shape in enumerate(shapes):
         image, mask = folder / f"images/{n}.jpg", folder / f"masks/{n}.png"
-        if n >= 10:
-            image.hardlink_to(folder / f"images/{n % 10}.jpg")
-            mask.hardlink_to(folder / f"masks/{n % 10}.png")
+        if (first := made.setdefault((shape, n % 10), n)) != n:
+            image.hardlink_to(folder / f"images/{first}.jpg")
+            mask.hardlink_to(folder / f"masks/{first}.png")
             continue
         grey, labels = data.synthetic_heart(str(n), (512, 512))
         colour = Image.fromarray((grey[..., None] * (255, 200, 160)).astype(np.uint8))
         colour.resize(shape[::-1]).save(image, quality=90)
         smooth = Image.fromarray(np.uint8(255) * (labels > 0)).resize(shape[::-1])
         smooth.point(lambda level: 255 * (level > 127)).save(mask)
+
+
+def gigabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def measure(
@@ -158,9 +163,7 @@ def measure(
         student = one.place(sadt.Network(1, 4, cfg.width, cfg.dropout))
         yield f"{method}, stage 1 step", steps_of(sadt.pretrain, cfg, one, student.unet)
         yield f"{method}, stage 2 step", steps_of(sadt.self_train, cfg, one, student)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        peak *= 1 if sys.platform == "darwin" else 1024
-        yield f"{method}, peak memory in GB", [peak / 1e9]
+        yield f"{method}, peak memory in GB", [gigabytes(resource.getrusage(resource.RUSAGE_SELF))]
     X, Y = one.batch("labelled", cfg.batch // 2)
     maps = [m.detach().requires_grad_() for m in student.unet.features(X)[1:]]
     fixed = [m.detach() for m in maps]
@@ -236,7 +239,7 @@ def main() -> None:
         variants = ["plain", "ours", *["compiled"] * (cuda and size == "large")]
         columns = {}
         with tempfile.TemporaryDirectory() as scratch:
-            make_pictures(Path(scratch, size), count, shape)
+            make_pictures(Path(scratch, size), [shape] * count)
             for variant in variants:
                 command = [
                     sys.executable,
