@@ -248,6 +248,7 @@ def _start_worker() -> None:
             parent.join()
             os._exit(0)
 
+    keep_freed_memory()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=follow_parent, daemon=True).start()
 
@@ -792,7 +793,7 @@ class Run:
     def finish(self, net: Model, labelled: int, finished: bool = True, **extra: Any) -> None:
         """Score the model, and write model.pt, cases.csv and, last of all, results.json."""
         save_model(net, self.encoding, self.out / "model.pt")
-        results: dict[str, Any] = {"finished": finished, "labelled": labelled}
+        results: dict[str, Any] = {"finished": finished, "labelled": labelled, **extra}
         table = []
         for split in ("val", "test"):
             rows = evaluate(self.for_scoring(net), self.scans[split], self.encoding.legend, True)
@@ -801,7 +802,7 @@ class Run:
         files.write_csv(self.out / "cases.csv", table)
         results["seconds"] = self._seconds()
         results["seconds_per_step"] = statistics.median(self.state["step_seconds"] or [0.0])
-        _write_json(results | extra, self.out / "results.json")
+        _write_json(results, self.out / "results.json")
         report(results, self.out)
 
     def save(self) -> None:

@@ -1074,7 +1074,8 @@ def test_every_strategy_spends_its_budget(strategy):
 def test_the_pool_runs_out(capsys):
     results = train(dsal, "--data", folder(), "--initial", 5, "--k-strong", 99, "--rounds", 5)
     assert len(results["rounds"]) == 2 and results["finished"]
-    assert "pool has run out" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "pool has run out" in printed.err and "round   labelled images" in printed.out
 
 
 LEARNS = "--steps 50 --round-steps 20 --lr 0.01 --width 4 --initial 5".split()
