@@ -59,8 +59,8 @@ ACDC_PATIENTS = {
 def find(source: str, root: Path, seed: int, isic_test_share: float) -> Splits:
     """The cases of "train", "val" and "test". Only ISIC and RSNA come with an empty "val"."""
     if source == "synthetic":
-        cases = (Case(f"heart{seed}-{index:03}", None, None, True) for index in range(380))
-        sizes = {"train": 300, "val": 20, "test": 60}
+        cases = (Case(f"heart{seed}-{index:03}", None, None, True) for index in range(240))
+        sizes = {"train": 100, "val": 40, "test": 100}
         return {split: list(itertools.islice(cases, n)) for split, n in sizes.items()}
     if source == "acdc":
         return _acdc(root)
@@ -347,12 +347,16 @@ def synthetic_heart(name: str, size: Sequence[int]) -> tuple[np.ndarray, np.ndar
     def direction() -> complex:
         return np.exp(1j * uniform(0, 2 * np.pi))
 
-    image = 0.3 + 0.1 * field(6)
-    for _ in range(rng.integers(4, 9)):
-        organ = ellipse(
-            uniform(0.5, 1) * direction(), uniform(0.08, 0.25), direction(), uniform(1, 2)
-        )
-        image[organ] = uniform(0.05, 1)
+    image = uniform(0.15, 0.45) + 0.1 * field(6)
+    for _ in range(rng.integers(2, 6)):
+        place = uniform(0.5, 1) * direction()
+        image[ellipse(place, uniform(0.08, 0.25), direction(), uniform(1, 2))] = uniform(0.05, 1)
+    # Small look-alikes, all of one kind in a patient. A few patients do not show every kind.
+    rim, core, radius, hole = uniform(0, 1), uniform(0, 1), uniform(0.07, 0.16), uniform(0.4, 0.7)
+    for _ in range(rng.integers(3, 8)):
+        place, turn = uniform(0.6, 1.1) * direction(), direction()
+        image[ellipse(place, radius, turn, 1.3)] = rim
+        image[ellipse(place, hole * radius, turn, 1.3)] = core
     centre, turn, stretch = uniform(0, 0.25) * direction(), direction(), uniform(0.85, 1.2)
     cavity = uniform(0.13, 0.3)
     wall = cavity + uniform(0.08, 0.16)
@@ -363,9 +367,11 @@ def synthetic_heart(name: str, size: Sequence[int]) -> tuple[np.ndarray, np.ndar
     blood = uniform(0.5, 1)
     shades = np.array([0, blood * uniform(0.75, 1.1), blood * uniform(0.1, 0.55), blood])
     image = np.where(labels > 0, shades[labels], image) + 0.04 * field(16)
-    image = ndimage.gaussian_filter(image, size[0] / 128) * np.exp(0.25 * field(3))
+    for _ in range(rng.integers(4)):  # papillary muscles: dark, yet labelled as cavity
+        image[ellipse(centre + 0.6 * cavity * direction(), 0.25 * cavity, 1, 1)] = shades[2]
+    image = ndimage.gaussian_filter(image, size[0] / 128) * np.exp(0.3 * field(3))
     image += uniform(0.01, 0.08) * rng.standard_normal(size)
-    return ((image - image.min()) / np.ptp(image)) ** np.exp(uniform(-0.5, 0.5)), labels
+    return ((image - image.min()) / np.ptp(image)) ** np.exp(uniform(-0.7, 0.7)), labels
 
 
 # Batches -----------------------------------------------------------------------------------------

@@ -415,11 +415,6 @@ COLUMNS = {
 
 def report(results: dict[str, Any], out: Path) -> None:
     rows = {split: results[split] for split in ("val", "test") if results[split]}
-    keys = [key for key in COLUMNS if all(key in row for row in rows.values())]
-    print("\nsplit" + "".join(f"   {COLUMNS[key]}" for key in keys))
-    for split, row in rows.items():
-        cells = (f"{row[k]:{len(COLUMNS[k]) + 3}.{0 if k == 'missed' else 2}f}" for k in keys)
-        print(f"{split:5}" + "".join(cells))
     if "pretrain" in results:
         scores = (f"{split} {dice:.2f}" for split, dice in results["pretrain"].items())
         print(f"\nDice % after pre-training alone: {', '.join(scores)}")
@@ -428,15 +423,13 @@ def report(results: dict[str, Any], out: Path) -> None:
         print(f"\nround   labelled images   {split:>4} Dice %")
         for row in results["rounds"]:
             print(f"{row['round']:5}{row['labelled']:18}{row[key]:14.2f}")
+    keys = [key for key in COLUMNS if all(key in row for row in rows.values())]
+    print("\nsplit" + "".join(f"   {COLUMNS[key]}" for key in keys))
+    for split, row in rows.items():
+        cells = (f"{row[k]:{len(COLUMNS[k]) + 3}.{0 if k == 'missed' else 2}f}" for k in keys)
+        print(f"{split:5}" + "".join(cells))
     if "test" not in rows:
         print("There is no test set, and the validation scores are optimistic.")
-    if "rounds" in results:
-        key = "dice" if "test" in rows else "val_dice"
-        rounds = (f"{r['labelled']}: {r[key]:.1f}" for r in results["rounds"])
-        print(f"Labelled images and {list(rows)[-1]} Dice %, by round: {', '.join(rounds)}")
-    if "pretrain" in results:
-        scores = (f"{split} {dice:.2f}" for split, dice in results["pretrain"].items())
-        print(f"Dice % after pre-training alone: {', '.join(scores)}")
     print(f"\n{results['labelled']} labelled 2D images, {results['seconds']:.0f} s. Files: {out}")
 
 

@@ -60,7 +60,7 @@ class Config(Settings):
     pretrain_on: Inputs = "labelled+mix"  # what stage 1 sees (Sec. 3.2; ablated in Table 6)
     beta_0: Share = 0.2  # share of pseudo-labels filtered at first (U2PL); 0: no filter (Table 7)
     filter_per_class: bool = False  # an entropy threshold for each foreground class (ours)
-    largest_component: bool = False  # pseudo-labels keep one region a class (BCP, on ACDC only)
+    largest_component: bool = False  # pseudo-labels keep one region a class (BCP; for hearts only)
     alpha: Weight = 0.5  # weight of pseudo-labelled pixels in Eq. 3-4 (BCP)
     pool_regions: bool = False  # L_part pools X_in's and X_out's regions by kind of label (ours)
     lambda_sup: Weight = 1.0  # weight of L_sup (Sec. 3.1); 0: none (Table 8)
@@ -76,7 +76,7 @@ class Config(Settings):
 
 def preset(cfg: Config) -> dict[str, Any]:
     """What --data, --preset and --method change in the defaults above. A flag overrides it."""
-    values: dict[str, Any] = {"largest_component": cfg.data == "acdc"}
+    values: dict[str, Any] = {"largest_component": cfg.data in ("acdc", "synthetic")}
     if cfg.data not in data.NAMED:
         values |= dict(ratio=1.0)
     if cfg.data in data.ISIC_FOLDERS:  # Sec. 4.3; the size is UGCL's
@@ -88,7 +88,7 @@ def preset(cfg: Config) -> dict[str, Any]:
         values |= dict(filter_per_class=True, pool_regions=True, patch=8)
         values |= dict(lambda_sup=0.25, lambda_d=0.05, lambda_s=0.05)
     if cfg.preset == "demo":
-        values |= dict(size=(64, 64), width=8, pretrain_steps=300, steps=700, lr=5e-3, ema=0.98)
+        values |= dict(size=(64, 64), width=8, pretrain_steps=400, steps=900, lr=5e-3, ema=0.98)
     if cfg.method == "bcp":
         values |= dict(pretrain_on="mix", beta_0=0.0, lambda_sup=0.0, lambda_d=0.0, lambda_s=0.0)
         if cfg.preset == "paper":

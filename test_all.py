@@ -971,7 +971,7 @@ def test_flips_are_off_for_a_folder_with_several_classes(capsys):
         (dsal, "--data rsna", "masks are not public"),
         (sadt, "--data acdd", "neither a data set"),
         (sadt, "--ratio 2", "from 0 to 1"),
-        (sadt, "--ratio 0.001", "labels none. Use 0.00333 or more"),
+        (sadt, "--ratio 0.001", "labels none. Use 0.01 or more"),
         (sadt, "--lr nan", "--lr"),
         (sadt, "--size 100", "multiples of 16"),
         (sadt, "--batch 6", "multiple of 4"),

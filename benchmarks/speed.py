@@ -38,7 +38,7 @@ import unet  # noqa: E402
 
 # The preset, DSAL's size and queries, and the count and shape of the JPEG files.
 SIZES = {
-    "small": ("fast", "96x128", 280, 200, (256, 256)),
+    "small": ("fast", "96x128", 60, 200, (256, 256)),
     "large": ("paper", "192x240", 50, 10, (4499, 6748)),
 }
 AUTHORS_CRF = dict(zip(dsal.SEARCH_SPACE, (29.9, 9.06, 28.2, 5.6, 9.46, 0.01, 2), strict=True))
