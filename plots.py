@@ -29,7 +29,6 @@ matplotlib.rcParams.update(
         "axes.titlesize": 9,
         "axes.spines.top": False,
         "axes.spines.right": False,
-        "legend.frameon": False,
     }
 )
 # Okabe and Ito's colours, which colour-blind readers can tell apart.

@@ -1009,6 +1009,16 @@ def test_presets_follow_the_data_and_yield_to_flags():
     assert [dsal.schedule(cfg, t, slices=80) for t in (0, 1)] == [150, 400]
 
 
+@pytest.mark.parametrize("script", [sadt, dsal])
+def test_the_docs_name_functions_and_tests_that_exist(script):
+    page = (HERE / "docs" / f"{script.__name__}.md").read_text(encoding="utf-8")
+    rows = re.findall(r"\| (`.*`) \| `(test_\w+)` \|", page)
+    assert len(rows) > 8
+    for functions, test in rows:
+        assert test in globals()
+        assert all(hasattr(script, name) for name in re.findall(r"`(\w+)`", functions))
+
+
 # Whole runs --------------------------------------------------------------------------------------
 
 

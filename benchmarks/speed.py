@@ -1,6 +1,6 @@
 """Time each step and stage beside a plain baseline. docs/speed.md has the figures.
 
-    python benchmarks/speed.py                  # on the best device; about 5 minutes on 2 cores
+    python benchmarks/speed.py                  # on the best device; about 7 minutes on 2 cores
     python benchmarks/speed.py --device cuda    # also runs the CUDA tests, and torch.compile
 
 "Plain" is this same code with its speed work undone by `make_plain`. Each variant and size runs in
@@ -39,7 +39,7 @@ import unet  # noqa: E402
 # The preset, DSAL's size and queries, and the count and shape of the JPEG files.
 SIZES = {
     "small": ("fast", "96x128", 60, 200, (256, 256)),
-    "large": ("paper", "192x240", 50, 10, (4499, 6748)),
+    "large": ("paper", "192x240", 50, 6, (4499, 6748)),
 }
 AUTHORS_CRF = dict(zip(dsal.SEARCH_SPACE, (29.9, 9.06, 28.2, 5.6, 9.46, 0.01, 2), strict=True))
 
@@ -171,9 +171,10 @@ def measure(
         "contrastive loss",
         timed(lambda: sadt.dsscl_loss(cfg, student, student, maps, fixed, Y).backward()),
     )
+    val = one.scans["val"]
     yield (
         "validation, a slice",
-        timed(lambda: run.validate(student.unet.eval(), one.scans["val"]), 20),
+        timed(lambda: run.validate(student.unet.eval(), val), len(val.images)),
     )
     if variant == "compiled":
         return
