@@ -1088,9 +1088,12 @@ def test_the_pool_runs_out(capsys):
     assert "pool has run out" in printed.err and "round   labelled images" in printed.out
 
 
-LEARNS = "--steps 120 --round-steps 20 --lr 0.01 --width 4 --initial 5".split()
-LEARNS += "--weak-from 1 --k-weak 3 --bins 1".split()
-WITH_CRF = [*LEARNS, *"--crf --crf-trials 3 --crf-members 3".split()]
+LEARNS = {
+    sadt: "--pretrain-steps 70 --steps 30 --lr 0.01 --width 4".split(),
+    dsal: "--steps 120 --round-steps 20 --lr 0.01 --width 4 --initial 5".split()
+    + "--weak-from 1 --k-weak 3 --bins 1".split(),
+}
+WITH_CRF = [*LEARNS[dsal], *"--crf --crf-trials 3 --crf-members 3".split()]
 
 
 @needs_crf
@@ -1135,7 +1138,7 @@ def test_figures_of_both_methods(capsys):
 
 @pytest.mark.parametrize("script, kind", [(sadt, "png"), (dsal, "nii.gz")])
 def test_predictions_reproduce_the_scores_from_the_model_alone(script, kind):
-    flags = LEARNS if script is dsal else "--pretrain-steps 80 --lr 0.02 --width 4".split()
+    flags = LEARNS[script]
     assert train(script, "--data", folder(kind=kind), *flags)["test"]["dice"] > 60
     Path("alone").mkdir(), shutil.copy("out/model.pt", "alone")
     script.main(["--predict", "own/images", "--out", "alone", "--device", "cpu"])
@@ -1307,7 +1310,7 @@ def test_cuda_largest_components():
 @needs_cuda
 @pytest.mark.parametrize("script", [sadt, dsal])
 def test_cuda_run_learns_draws_figures_and_predicts_on_a_cpu(script):
-    flags = LEARNS if script is dsal else "--pretrain-steps 80 --lr 0.02 --width 4".split()
+    flags = LEARNS[script]
     assert train(script, "--data", folder(), *flags, "--device", "cuda")["test"]["dice"] > 60
     script.main(["--predict", "own/images/c00.png", "--out", "out", "--device", "cpu"])
     assert metrics.dice(np.asarray(Image.open("out/predictions/c00.png")), scan(0)[1]) > 0.6
