@@ -68,7 +68,7 @@ class Config(Settings):
     # With `preset` below, these are the paper's values on ISIC 2017, unless brackets say otherwise.
     strategy: Strategy = "dsal"  # what chooses the queries; full has every label from the start
     oracle: Literal["simulated", "human"] = "simulated"  # human: stop each round for your masks
-    initial: Annotated[int, 3, math.inf] | None = None  # cases in L_0 (auto: 3/8, as 600 of 1600)
+    initial: Annotated[int, 3, math.inf] | None = None  # cases in L_0 (unset: 3/8, as 600 of 1600)
     rounds: Count = 9  # T
     k_strong: Positive = 35  # K_strong, the cases that the oracle labels in a round
     k_weak: Count = 20  # K_weak, the cases pseudo-labelled in a round; 0: none (Table IV)

@@ -425,6 +425,10 @@ class Legend:
             )
         if len(values) < 2:
             raise InputError(f"The masks in {masks[0].path.parent} mark nothing: all are blank.")
+        if smoothed := [mask.path for mask in masks if mask.edges - set(values)]:
+            note(
+                f"thin in-between shades, as in {smoothed[0]}, count as anti-aliasing, not a class."
+            )
         index = dict(pair for mask in masks for pair in mask.palette.items())
         agreed = all(mask.palette and mask.palette.items() <= index.items() for mask in masks)
         if agreed and len({index[value] for value in values}) == len(values):

@@ -59,10 +59,10 @@ class Settings:
     """The flags that both methods share. A field's comment is its line in --help."""
 
     data: str = "synthetic"  # synthetic, acdc, isic, isic2017, isic2018, rsna, or your own folder
-    root: str | None = None  # where a named data set lies (auto: datasets/NAME)
+    root: str | None = None  # where a named data set lies (unset: datasets/NAME)
     download: bool = False  # fetch a named data set from its official address into --root
     preset: Literal["demo", "fast", "paper"] = "paper"  # demo: a minute; fast: for a laptop
-    out: str | None = None  # the run folder (auto: under runs/, named after settings and data)
+    out: str | None = None  # the run folder (unset: under runs/, named after settings and data)
     predict: str | None = None  # segment this file or folder with the model in --out
     seed: Count = 0  # of the weights, batches and augmentation
     split_seed: Count = 0  # of the splits, where the data set has no standard ones
@@ -130,8 +130,12 @@ def parse(
     preset: Callable[[Config], dict[str, Any]],
     isic: str,
     argv: Sequence[str] | None,
+    usual_data: str = "isic",
 ) -> Config:
-    """The dataclass's defaults, then the preset's values, then the flags. `isic` is its year."""
+    """The dataclass's defaults, then the preset's values, then the flags.
+
+    `isic` is what --data isic stands for, and --help shows the defaults on `usual_data`.
+    """
     source = inspect.getsource(Settings) + inspect.getsource(kind)
     comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
 
@@ -141,8 +145,9 @@ def parse(
         given = {"preset": usual, **given, "data": isic if name == "isic" else name}
         return kind(**preset(kind(**given)) | given)
 
-    parser = _Parser(description=kind.__doc__, argument_default=argparse.SUPPRESS)
-    examples = {name: build({"preset": name, "data": "isic"}) for name in ("paper", "fast", "demo")}
+    epilog = f"In square brackets: the defaults, with --data {usual_data}."
+    parser = _Parser(description=kind.__doc__, epilog=epilog, argument_default=argparse.SUPPRESS)
+    examples = {p: build({"preset": p, "data": usual_data}) for p in ("paper", "fast", "demo")}
     for field in dataclasses.fields(kind):
         values = {name: getattr(cfg, field.name) for name, cfg in examples.items()}
         shown = ", ".join(f"{name} {value}" for name, value in values.items())
@@ -150,7 +155,7 @@ def parse(
             shown = "demo for synthetic data, paper for a named set, fast for a folder"
         elif field.name == "data" or len(set(values.values())) == 1:
             shown = str(field.default if field.name == "data" else values["paper"])
-        text = f"{comments.get(field.name, '')} [{shown.replace('None', 'auto')}]".replace(
+        text = f"{comments.get(field.name, '')} [{shown.replace('None', 'unset')}]".replace(
             "%", "%%"
         )
         parser.add_argument(flag(field.name), help=text, **_argument(field.type))

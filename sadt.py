@@ -406,7 +406,7 @@ def self_train(cfg: Config, run: Run, student: Network) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with short_errors():
-        cfg = parse(Config, preset, "isic2018", argv)
+        cfg = parse(Config, preset, "isic2018", argv, usual_data="acdc")
         if cfg.predict is not None:
             return predict(cfg)
         if cfg.batch % 4:

@@ -789,11 +789,12 @@ def test_binary_masks_in_every_form(name):
             assert np.array_equal(mask, truth)
 
 
-def test_binary_masks_in_mixed_forms():
+def test_binary_masks_in_mixed_forms(capsys):
     truth = scan(0)[1]
     names = ["ones.png", "white.jpg", "one-bit.png", "rgba.png", "grey-rim.png"]
     legend, found = as_classes(*(save(name, BINARY_MASKS[name](truth)) for name in names))
     assert legend.values == [0, 255] and all(np.array_equal(mask, truth) for mask in found)
+    assert "grey-rim.png" in capsys.readouterr().err
 
 
 COLOURS = np.uint8([(0, 0, 0), (0, 0, 255), (0, 255, 0), (255, 0, 0)])
