@@ -159,8 +159,8 @@ def read_lists(cases: list[Case], root: Path) -> tuple[set[str], dict[str, str]]
 
 def _split_folder(cases: list[Case], root: Path, seed: int) -> Splits:
     lists, listed = read_lists(cases, root)
-    count = sum(case.labelled for case in cases)
-    shares = {"test": 0.2 if count >= 10 else 0.0, "val": 0.1, "train": 0.7}
+    test = 0.2 if sum(case.labelled for case in cases) >= 10 else 0.0
+    shares = {"val": 0.1, "test": test, "train": 0.9 - test}
     shares = {split: share for split, share in shares.items() if split not in lists}
     limits = np.cumsum(list(shares.values())) / (sum(shares.values()) or 1)
     splits: Splits = {"train": [], "val": [], "test": []}

@@ -155,10 +155,8 @@ def parse(
             shown = "demo for synthetic data, paper for a named set, fast for a folder"
         elif field.name == "data" or len(set(values.values())) == 1:
             shown = str(field.default if field.name == "data" else values["paper"])
-        text = f"{comments.get(field.name, '')} [{shown.replace('None', 'unset')}]".replace(
-            "%", "%%"
-        )
-        parser.add_argument(flag(field.name), help=text, **_argument(field.type))
+        text = f"{comments.get(field.name, '')} [{shown.replace('None', 'unset')}]"
+        parser.add_argument(flag(field.name), help=text.replace("%", "%%"), **_argument(field.type))
     given = vars(parser.parse_args(argv))
     if "size" in given:
         given["size"] = _size(given["size"])
