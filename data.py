@@ -160,7 +160,7 @@ def read_lists(cases: list[Case], root: Path) -> tuple[set[str], dict[str, str]]
 def _split_folder(cases: list[Case], root: Path, seed: int) -> Splits:
     lists, listed = read_lists(cases, root)
     test = 0.2 if sum(case.labelled for case in cases) >= 10 else 0.0
-    shares = {"val": 0.1, "test": test, "train": 0.9 - test}
+    shares = {"val": 0.15, "test": test, "train": 0.85 - test}
     shares = {split: share for split, share in shares.items() if split not in lists}
     limits = np.cumsum(list(shares.values())) / (sum(shares.values()) or 1)
     splits: Splits = {"train": [], "val": [], "test": []}
@@ -175,9 +175,8 @@ def _split_folder(cases: list[Case], root: Path, seed: int) -> Splits:
         note(
             f"{unused} case(s) are left out: in no list, or in val.list or test.list with no mask."
         )
-    if "val" not in lists:  # a handful of masks may all draw the same split
-        spare = [case for case in splits["train"] if case.labelled][:-2]
-        borrowed = spare[: max(0, 2 - len(splits["val"]))]
+    if not splits["val"] and "val" not in lists:  # a handful of masks may all draw other splits
+        borrowed = [case for case in splits["train"] if case.labelled][:-2][:2]
         if borrowed and "train" in lists:
             note("there is no val.list, so the validation cases are taken from train.list.")
         splits["val"] += borrowed
