@@ -142,7 +142,7 @@ def _hold_out(cases: list[Case], share: float, seed: int) -> Splits:
     return {"train": labelled[:cut] + unlabelled, "val": [], "test": labelled[cut:]}
 
 
-def read_lists(cases: list[Case], root: Path) -> tuple[set[str], dict[str, str]]:
+def _read_lists(cases: list[Case], root: Path) -> tuple[set[str], dict[str, str]]:
     """The splits that have a list file, and the split of each case that one names."""
     names = {case.name for case in cases}
     lists = [split for split in ("train", "val", "test") if (root / f"{split}.list").exists()]
@@ -158,7 +158,7 @@ def read_lists(cases: list[Case], root: Path) -> tuple[set[str], dict[str, str]]
 
 
 def _split_folder(cases: list[Case], root: Path, seed: int) -> Splits:
-    lists, listed = read_lists(cases, root)
+    lists, listed = _read_lists(cases, root)
     test = 0.2 if sum(case.labelled for case in cases) >= 10 else 0.0
     shares = {"val": 0.15, "test": test, "train": 0.85 - test}
     shares = {split: share for split, share in shares.items() if split not in lists}
@@ -176,7 +176,7 @@ def _split_folder(cases: list[Case], root: Path, seed: int) -> Splits:
             f"{unused} case(s) are left out: in no list, or in val.list or test.list with no mask."
         )
     if not splits["val"] and "val" not in lists:  # a handful of masks may all draw other splits
-        borrowed = [case for case in splits["train"] if case.labelled][:-2][:2]
+        borrowed = [case for case in splits["train"] if case.labelled][:-2][:2]  # 2 stay to train
         if borrowed and "train" in lists:
             note("there is no val.list, so the validation cases are taken from train.list.")
         splits["val"] += borrowed

@@ -126,7 +126,7 @@ def preset(cfg: Config) -> dict[str, Any]:
     return values
 
 
-# Deep supervision --------------------------------------------------------------------------------
+# Eq. 1-2: deep supervision -----------------------------------------------------------------------
 
 
 def head_loss(cfg: Config, logits: Tensor, labels: Tensor) -> Tensor:
@@ -143,7 +143,7 @@ def deep_loss(cfg: Config, heads: Sequence[Tensor], labels: Tensor) -> Tensor:
     return cfg.alpha_l * L_l + cfg.alpha_m * L_m + cfg.alpha_f * L_f
 
 
-# The criteria ------------------------------------------------------------------------------------
+# Eq. 3-4: the criteria ---------------------------------------------------------------------------
 
 
 def mean_dsc(lower: np.ndarray, middle: np.ndarray, final: np.ndarray) -> float:
@@ -186,7 +186,7 @@ def select(cfg: Config, scores: dict[str, dict[str, Any]], empty_first: bool) ->
     return dict(strong=ranked[: cfg.k_strong], weak=weak[: cfg.k_weak], t_conf=t_conf)
 
 
-# The weak labeller: an ensemble of dense CRFs ----------------------------------------------------
+# Eq. 5-7: the weak labeller, an ensemble of dense CRFs -------------------------------------------
 
 # Ours: Table I's values were fitted to other probabilities, so every run searches for its own.
 SEARCH_SPACE = {
@@ -383,14 +383,6 @@ def uses_crf(cfg: Config) -> bool:
     return cfg.crf and cfg.strategy == "dsal" and cfg.k_weak > 0 and cfg.rounds >= cfg.weak_from
 
 
-@torch.no_grad()
-def all_masks(net: DSUNet, image: Tensor, crfs: Sequence[CRF]) -> list[np.ndarray]:
-    """For a figure: one slice's mask from each head, then from the weak labeller."""
-    P_l, P_m, P_f = (logits.softmax(dim=1).cpu().numpy() for logits in net.heads(image[None]))
-    refined = [majority_vote(opinions(image[None].cpu().numpy(), P_f, crfs))[0]] if crfs else []
-    return [P[0].argmax(axis=0) for P in (P_l, P_m, P_f)] + refined
-
-
 # The baselines -----------------------------------------------------------------------------------
 # Each gives the uncertainty of every pixel of some slices, (D, H, W). A case's score is the mean.
 
@@ -451,6 +443,17 @@ def baseline_query(cfg: Config, nets: Committee, pool: Scans, names: list[str]) 
     strong = list(dict.fromkeys(empty[:share] + detected[:share] + shuffled))[: cfg.k_strong]
     weak = [name for name in reversed(detected) if name not in strong]
     return dict(strong=strong, weak=weak[: cfg.k_weak])
+
+
+# The command: nothing below is method ------------------------------------------------------------
+
+
+@torch.no_grad()
+def all_masks(net: DSUNet, image: Tensor, crfs: Sequence[CRF]) -> list[np.ndarray]:
+    """For a figure: one slice's mask from each head, then from the weak labeller."""
+    P_l, P_m, P_f = (logits.softmax(dim=1).cpu().numpy() for logits in net.heads(image[None]))
+    refined = [majority_vote(opinions(image[None].cpu().numpy(), P_f, crfs))[0]] if crfs else []
+    return [P[0].argmax(axis=0) for P in (P_l, P_m, P_f)] + refined
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -338,7 +338,7 @@ def perturb(f: Tensor, k: int, fixed: bool = False) -> Tensor:
     return f
 
 
-# Training ----------------------------------------------------------------------------------------
+# Sec. 3.1 and 4.3: the total loss and the two stages ---------------------------------------------
 
 
 def total_loss(
