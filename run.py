@@ -315,7 +315,8 @@ def each_case(
         while waiting and sum(depths) < size:
             group.append(waiting.pop())
             depths.append(len(scans.images[scans.rows[group[-1]]]))
-        with torch.no_grad():
+        # Under --compile, each new number of slices would be compiled afresh.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             output = torch.cat([compute(part) for part in scans.of(group).split(size)])
         yield from zip(group, output.split(depths), strict=True)
 
@@ -647,7 +648,7 @@ class Run:
         """Make a network ready to train on this run's device."""
         for module in place(net, self.device, self.bfloat16).modules():
             if self.cfg.compile and isinstance(module, unet.Trunk):
-                module.compile()
+                module.compile(dynamic=False)
         return net
 
     def train_on(self, extra: dict[str, Tensor]) -> int:

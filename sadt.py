@@ -117,11 +117,11 @@ class Network(nn.Module):
 @torch.no_grad()
 def ema_update(teacher: nn.Module, student: nn.Module, ema: float) -> None:
     """theta_t = ema theta_t + (1 - ema) theta_s, for BatchNorm's statistics too."""
-    for t, s in zip(teacher.state_dict().values(), student.state_dict().values(), strict=True):
-        if t.is_floating_point():
-            t.lerp_(s, 1 - ema)
-        else:
-            t.copy_(s)  # BatchNorm's count of batches
+    theta_t, theta_s = (
+        [x for x in net.state_dict().values() if x.is_floating_point()]
+        for net in (teacher, student)
+    )
+    torch._foreach_lerp_(theta_t, theta_s, 1 - ema)  # `lerp_` on every tensor, in one call
 
 
 # Sec. 3.2: effective copy-paste ------------------------------------------------------------------
@@ -175,7 +175,7 @@ def entropy_filter(probs: Tensor, beta_t: float, per_class: bool = False) -> Ten
     H = entropy(probs)
     # Departure: the text's "beta_t-th percentile" would keep nothing once beta_t reaches 0.
     if not per_class:
-        eta = H.flatten().kthvalue(max(1, round((1 - beta_t) * H.numel()))).values
+        eta = H.flatten().topk(min(round(beta_t * H.numel()) + 1, H.numel()), sorted=False)[0].min()
         return H <= eta
     # Ours. A heart is a few percent of the pixels, and the least sure: one eta drops most of it.
     # The background stays whole, as its doubtful pixels are what holds false positives down.

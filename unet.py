@@ -36,6 +36,14 @@ def dropout_on(net: nn.Module) -> Iterator[None]:
         layer.eval()
 
 
+class Upsample(nn.Upsample):
+    """nn.Upsample in its input's type. CUDA's autocast would double the largest maps to float32."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast("cuda", enabled=False):
+            return super().forward(x)
+
+
 def block(inputs: int, outputs: int, dropout: float, batch_norm: bool, slope: float) -> nn.Module:
     """Twice: a 3 x 3 convolution, BatchNorm and a (leaky) ReLU. Dropout sits between the two."""
 
@@ -71,9 +79,9 @@ class Trunk(nn.Module):
         self.enlarge, self.up = nn.ModuleList(), nn.ModuleList()
         for w in reversed(widths[:-1]):
             if light:
-                self.enlarge.append(nn.Upsample(scale_factor=2))
+                self.enlarge.append(Upsample(scale_factor=2))
             else:
-                bilinear = nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True)
+                bilinear = Upsample(scale_factor=2, mode="bilinear", align_corners=True)
                 self.enlarge.append(nn.Sequential(nn.Conv2d(2 * w, w, 1), bilinear))
             self.up.append(block(3 * w if light else 2 * w, w, 0.0, batch_norm, slope))
 
