@@ -259,6 +259,7 @@ class Encoding:
     norm: str
     channels: int
     legend: Legend
+    one_region: bool = False
 
     def tensor(self, image: np.ndarray) -> Tensor:
         """From files.read_image to the network's input, (D, channels, H, W) float16."""
@@ -268,6 +269,10 @@ class Encoding:
         if self.norm == "z-score":
             image = (image - image.mean()) / max(image.std(), 1e-3)
         return torch.from_numpy(image.astype(np.float16)).expand(-1, self.channels, -1, -1)
+
+    def tidy(self, mask: np.ndarray) -> np.ndarray:
+        """A case's predicted classes (D, H, W) or, with `one_region`, their largest region."""
+        return mask * largest_region(mask > 0) if self.one_region and mask.any() else mask
 
 
 @dataclass
@@ -382,9 +387,9 @@ def draw(count: int, batch: int, device: torch.device) -> Tensor:
 
 
 def augment(
-    images: Tensor, labels: Tensor | None, flips: str, degrees: float, zoom: float
+    images: Tensor, labels: Tensor | None, flips: str, degrees: float, zoom: float, crop: float = 1
 ) -> tuple[Tensor, Tensor]:
-    """Turn, flip, rotate and zoom a whole batch, with one resampling.
+    """Turn, flip, rotate, zoom and crop a whole batch, with one resampling.
 
     As in BCP, half the images get a quarter turn and a flip, and half of the rest a rotation.
     """
@@ -400,14 +405,13 @@ def augment(
     scale = (1 + zoom) ** (2 * scale - 1)
     cos, sin = scale * angle.cos(), scale * angle.sin()
     # Where each output pixel looks in the input, both spanning -1 to 1.
-    x = (torch.arange(width, device=device) * 2 + 1) / width - 1
-    y = (torch.arange(height, device=device) * 2 + 1) / height - 1
+    h, w = (max(32, 16 * round(crop * side / 16)) if crop < 1 else side for side in (height, width))
+    x = (torch.arange(w, device=device) * 2 + 1 - w) / width
+    y = (torch.arange(h, device=device) * 2 + 1 - h) / height
     along_x = torch.stack([mirror * cos, mirror * sin / aspect], dim=1)[:, None, :] * x[:, None]
     along_y = torch.stack([-sin * aspect, cos], dim=1)[:, None, :] * y[:, None]
-    shift = zoom * (torch.stack([dx, dy], dim=1)[:, None, :] - 0.5)
-    grid = (along_x.view(n, 1, -1) + (along_y + shift).repeat(1, 1, width)).view(
-        n, height, width, 2
-    )
+    shift = (zoom + (1 - crop) / 2) * (torch.stack([dx, dy], dim=1)[:, None, :] - 0.5)
+    grid = (along_x.view(n, 1, -1) + (along_y + shift).repeat(1, 1, w)).view(n, h, w, 2)
     images = F.grid_sample(images.float(), grid, align_corners=False)
     if labels is None:
         return images, torch.empty(0)
@@ -430,6 +434,12 @@ def jitter(images: Tensor, strength: float) -> Tensor:
     return (unit * contrast.exp() + 0.2 * brightness + 0.1 * noise * grain) * span + low
 
 
+def largest_region(mask: np.ndarray) -> np.ndarray:
+    """Of a boolean array that is not empty. Voxels that touch at a corner are connected."""
+    regions = ndimage.label(mask, np.ones((3,) * mask.ndim))[0]
+    return np.asarray(regions == np.bincount(regions[mask]).argmax())
+
+
 def largest_components(labels: Tensor, classes: int) -> Tensor:
     """Keep the largest 8-connected region of each foreground class in each image (B, H, W)."""
     if labels.device.type not in ("cpu", "mps"):
@@ -438,8 +448,7 @@ def largest_components(labels: Tensor, classes: int) -> Tensor:
     for image, out in zip(labels.cpu().numpy(), kept, strict=True):
         for c, box in enumerate(ndimage.find_objects(image), start=1):
             if box:
-                regions = ndimage.label(image[box] == c, np.ones((3, 3)))[0]
-                out[box][regions == np.bincount(regions.ravel())[1:].argmax() + 1] = c
+                out[box][largest_region(image[box] == c)] = c
     return torch.from_numpy(kept).to(labels.device)
 
 

@@ -75,6 +75,8 @@ class Settings:
     flips: Literal["auto", "all", "horizontal", "none"] = "auto"  # all: quarter turns too (BCP)
     rotate: Weight = 20.0  # the largest random rotation, in degrees (BCP)
     zoom: Share = 0.0  # strength of random scaling and shifts (ours)
+    crop: Annotated[float, 0.1, 1] = 1.0  # train on central windows of this share of a side (ours)
+    one_region: bool = False  # a case's mask keeps only its largest connected region (ours)
     jitter: Share = 0.0  # strength of random gamma, contrast and noise (ours)
 
 
@@ -262,6 +264,48 @@ def in_processes(work: Callable[..., T], jobs: Sequence[tuple[Any, ...]]) -> lis
     return list(_workers().map(work, *zip(*jobs, strict=True), chunksize=chunk))
 
 
+# The optimizer of the short recipes --------------------------------------------------------------
+
+
+class Muon(torch.optim.AdamW):
+    """Muon (Jordan et al., 2024) for a network's inner convolutions, and AdamW for the rest.
+
+    Muon steps along the momentum with all its singular values set to about 1, so weak directions
+    are learnt as fast as strong ones. PyTorch's own takes no convolutions, and always works in
+    bfloat16, which many CPUs only emulate.
+    """
+
+    RATE = 6.5  # Muon's learning rate, over AdamW's
+
+    def __init__(self, net: nn.Module, weight_decay: float) -> None:
+        super().__init__(net.parameters(), weight_decay=weight_decay, fused=True)
+        self.kernels = [
+            (weight, torch.bfloat16 if trunk.use_bfloat16 else torch.float32)
+            for trunk in net.modules()
+            if isinstance(trunk, unet.Trunk)
+            for weight in list(trunk.parameters())[1:]  # the first layer's inputs are raw pixels
+            if weight.ndim == 4
+        ]
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        lr, decay = self.RATE * self.param_groups[0]["lr"], self.defaults["weight_decay"]
+        for weight, precision in self.kernels:
+            grad, weight.grad = weight.grad, None  # so AdamW passes it over
+            assert grad is not None
+            if not self.state[weight]:
+                self.state[weight] = {"momentum": torch.zeros_like(weight), "step": torch.zeros(())}
+            nesterov = grad.lerp_(self.state[weight]["momentum"].lerp_(grad, 0.1), 0.9)
+            rows = weight.permute(0, 2, 3, 1)  # channels last, as it lies in memory
+            X = nesterov.permute(0, 2, 3, 1).flatten(1).to(precision)
+            X = X / (X.norm() + 1e-7)
+            for _ in range(4):  # Newton-Schulz: X = a X + (b A + c A^2) X
+                A = X @ X.T
+                X = X.addmm(A.addmm(A, A, beta=-4.775, alpha=2.0315), X, beta=3.4445)
+            rows.mul_(1 - lr * decay).sub_(X.view(rows.shape), alpha=lr)
+        super().step()
+
+
 # Stored files ------------------------------------------------------------------------------------
 
 
@@ -289,7 +333,8 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _encoding(stored: dict[str, Any]) -> Encoding:
-    return Encoding(stored["size"], stored["norm"], stored["channels"], Legend(**stored["legend"]))
+    stored = stored | {"legend": Legend(**stored["legend"])}
+    return Encoding(**stored)
 
 
 def _weights(net: nn.Module) -> dict[str, Tensor]:
@@ -321,12 +366,15 @@ def each_case(
         yield from zip(group, output.split(depths), strict=True)
 
 
-def validate(net: nn.Module, scans: Scans) -> dict[str, float]:
+def validate(net: nn.Module, scans: Scans, encoding: Encoding) -> dict[str, float]:
     """Mean Dice at the network's own size, which is quick, and each class's predicted share."""
     counts = []
     for name, logits in each_case(net, scans, scans.cases):
         classes = logits.shape[1]
-        pairs = logits.max(dim=1).indices * classes + scans.labels[name]
+        mask = logits.max(dim=1).indices
+        if encoding.one_region:
+            mask = torch.from_numpy(encoding.tidy(mask.cpu().numpy())).to(mask.device)
+        pairs = mask * classes + scans.labels[name]
         counts.append(pairs.flatten().bincount(minlength=classes**2).view(classes, classes))
     confusion = torch.stack(counts).cpu().double()  # (cases, predicted, true)
     dice = 2 * confusion.diagonal(dim1=1, dim2=2) / (confusion.sum(dim=1) + confusion.sum(dim=2))
@@ -377,17 +425,18 @@ def score_case(
             yield row
 
 
-def evaluate(net: nn.Module, scans: Scans, legend: Legend, full: bool) -> list[dict[str, Any]]:
+def evaluate(net: nn.Module, scans: Scans, encoding: Encoding, full: bool) -> list[dict[str, Any]]:
     """Scores per case and class at each case's own size, with few full-size masks in memory."""
 
     def score(item: tuple[Case, list[Tensor]]) -> list[dict[str, Any]]:
         case, slices = item
         if case.image and case.mask:
-            truth = legend.classes(files.read_mask(case.mask))
+            truth = encoding.legend.classes(files.read_mask(case.mask))
             spacing = files.measure(case.image).spacing
         else:
             truth, spacing = scans.labels[case.name].cpu().numpy(), None
-        rows = score_case(enlarge(slices, truth.shape), truth, spacing, len(legend.values), full)
+        mask = encoding.tidy(enlarge(slices, truth.shape))
+        rows = score_case(mask, truth, spacing, len(encoding.legend.values), full)
         return [{"case": case.name, **row} for row in rows]
 
     cases = scans.cases.values()
@@ -462,7 +511,8 @@ def predict(cfg: Settings) -> None:
 
     def write(item: tuple[Path, list[Tensor]]) -> Path:
         path, slices = item
-        return files.write_mask(enlarge(slices, shapes[path]), encoding.legend, path, folder)
+        mask = encoding.tidy(enlarge(slices, shapes[path]))
+        return files.write_mask(mask, encoding.legend, path, folder)
 
     scans = data.in_threads(read, paths)
     predicted = ((path, list(probabilities(net, images.to(device)))) for path, images in scans)
@@ -477,9 +527,8 @@ def save_model(net: Model, encoding: Encoding, path: Path) -> None:
 
 def load_model(path: Path, device: torch.device) -> tuple[Model, Encoding]:
     stored = _load(path)
-    net: Model = {"UNet": unet.UNet, "Committee": unet.Committee}[stored["network"]](
-        **stored["arguments"]
-    )
+    kinds: dict[str, Callable[..., Model]] = {"UNet": unet.UNet, "Committee": unet.Committee}
+    net = kinds[stored["network"]](**stored["arguments"])
     net.load_state_dict(stored["weights"])
     return place(net, device, bfloat16=False).eval(), _encoding(stored["encoding"])
 
@@ -517,6 +566,7 @@ class Run:
         self.scans, self.encoding = data.load(
             splits, cfg.size, cfg.norm, cfg.grey, self.device, stored
         )
+        self.encoding.one_region = cfg.one_region
         self.channels, self.classes = self.encoding.channels, len(self.encoding.legend.values)
         self.state["encoding"] = asdict(self.encoding)
         # In a user's folder, two classes may be the left and the right of one organ.
@@ -666,7 +716,8 @@ class Run:
         images, labels = self.sources[split]
         rows = data.draw(len(images), size, images.device)
         chosen = None if labels is None else labels[rows]
-        return data.augment(images[rows], chosen, self.flips, self.cfg.rotate, self.cfg.zoom)
+        cfg = self.cfg
+        return data.augment(images[rows], chosen, self.flips, cfg.rotate, cfg.zoom, cfg.crop)
 
     def plan(self, steps: int, cost: float | None = None) -> None:
         """Announce the whole run's steps, and how many first-stage steps they cost as much as."""
@@ -767,24 +818,26 @@ class Run:
 
     def dice(self, net: nn.Module) -> dict[str, float]:
         """The mean Dice of "val" and "test" at their own resolution, for the report alone."""
-        net, legend = self.for_scoring(net), self.encoding.legend
+        net, encoding = self.for_scoring(net), self.encoding
         splits = [split for split in ("val", "test") if self.scans[split].cases]
         return {
-            s: average(evaluate(net, self.scans[s], legend, full=False))["dice"] for s in splits
+            s: average(evaluate(net, self.scans[s], encoding, full=False))["dice"] for s in splits
         }
 
     def for_scoring(self, net: Net) -> Net:
         """A float32 copy, so that --predict gives the very masks that were scored."""
         return place(copy.deepcopy(net), self.device, bfloat16=False).eval()
 
-    def examples(self, net: nn.Module) -> list[tuple[str, Tensor, Tensor, Tensor]]:
+    def examples(self, net: nn.Module) -> list[tuple[str, Tensor, Tensor, np.ndarray]]:
         """For a figure: name, image, truth and prediction of some cases' middle slices."""
         scans = self.scans["test" if self.scans["test"].cases else "val"]
         names = list(scans.cases)[:: max(1, len(scans.cases) // 6)][:6]
         return [
-            (name, scans.of([name])[z], scans.labels[name][z], logits[z].argmax(dim=0))
+            (name, scans.of([name])[z], scans.labels[name][z], mask[z])
             for name, logits in each_case(self.for_scoring(net), scans, names)
-            for z in [len(logits) // 2]
+            for mask, z in [
+                (self.encoding.tidy(logits.argmax(dim=1).cpu().numpy()), len(logits) // 2)
+            ]
         ]
 
     def finish(self, net: Model, labelled: int, finished: bool = True, **extra: Any) -> None:
@@ -793,7 +846,7 @@ class Run:
         results: dict[str, Any] = {"finished": finished, "labelled": labelled, **extra}
         table = []
         for split in ("val", "test"):
-            rows = evaluate(self.for_scoring(net), self.scans[split], self.encoding.legend, True)
+            rows = evaluate(self.for_scoring(net), self.scans[split], self.encoding, True)
             results[split] = average(rows) if self.scans[split].cases else None
             table += [{"split": split, **row} for row in rows]
         files.write_csv(self.out / "cases.csv", table)
@@ -846,7 +899,7 @@ class Run:
         for name, total in now["sums"].items():
             mean = (total / now["summed"]).tolist()
             row |= {f"{name}_{c}": x for c, x in enumerate(mean)} if total.ndim else {name: mean}
-        scores = validate(net.eval(), self.scans["val"])
+        scores = validate(net.eval(), self.scans["val"], self.encoding)
         self.state["log"].append(row | scores)
         now["sums"], now["summed"] = {}, 0
         if merit:
@@ -920,17 +973,18 @@ class Oracle:
 
     def _write_queue(self, folder: Path, names: list[str], net: nn.Module) -> list[str]:
         """Returns the drafts' checksums, by which a mere copy in masks/ is known."""
-        rows, sums, net = [], [], self.run.for_scoring(net)
+        rows, sums, net, encoding = [], [], self.run.for_scoring(net), self.run.encoding
         for rank, name in enumerate(self.unlabelled(among=names), start=1):
             source = self.pool.cases[name].image
             assert source, "a person labels files, not synthetic cases"
             depth, *sides = files.measure(source).shape
             slices = list(probabilities(net, self.pool.of([name])))
-            mask = enlarge(slices, (depth, *sides))
-            draft = files.write_mask(mask, self.run.encoding.legend, source, folder / "drafts")
+            mask = encoding.tidy(enlarge(slices, (depth, *sides)))
+            draft = files.write_mask(mask, encoding.legend, source, folder / "drafts")
             overlay = folder / "overlays" / f"{name}.png"
             size = [max(1, side * (768 if depth == 1 else 256) // max(sides)) for side in sides]
-            self.draw(overlay, files.read_image(source, size), enlarge(slices, (depth, *size)))
+            small = encoding.tidy(enlarge(slices, (depth, *size)))
+            self.draw(overlay, files.read_image(source, size), small)
             rows.append(
                 dict(
                     rank=rank, case=name, image=str(source), draft=str(draft), overlay=str(overlay)

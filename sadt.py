@@ -33,7 +33,19 @@ from torch import Tensor, nn
 import data
 import plots
 from metrics import IGNORE, seg_loss
-from run import Count, Positive, Run, Settings, Share, Weight, find, parse, predict, short_errors
+from run import (
+    Count,
+    Muon,
+    Positive,
+    Run,
+    Settings,
+    Share,
+    Weight,
+    find,
+    parse,
+    predict,
+    short_errors,
+)
 from unet import UNet
 
 Inputs = Literal["labelled+mix", "mix", "labelled+both-mixes", "labelled"]
@@ -48,10 +60,11 @@ class Config(Settings):
     ratio: Share = 0.1  # share of the training cases that keep their labels; 1 for a folder
     width: Positive = 16  # channels of the U-Net's first level (BCP)
     dropout: bool = True  # in the U-Net's encoder (BCP)
+    fold: bool = False  # the U-Net folds 2 x 2 pixels into channels, in place of a level (ours)
     batch: Annotated[int, 4, 4096] = 24  # half labelled, half not; a multiple of 4 (Sec. 4.3)
     pretrain_steps: Count = 10_000  # of stage 1 (Sec. 4.3)
     steps: Count = 30_000  # T, of stage 2 (Sec. 4.3)
-    optimizer: Literal["sgd", "adamw"] = "sgd"  # SGD has momentum 0.9 (Sec. 4.3)
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"  # SGD has momentum 0.9 (Sec. 4.3)
     lr: Weight = 0.01  # the learning rate at the start of each stage (Sec. 4.3)
     lr_end: Share = 0.1  # and at its end, as a share of that (Sec. 4.3)
     weight_decay: Weight = 5e-4  # (Sec. 4.3)
@@ -82,8 +95,11 @@ def preset(cfg: Config) -> dict[str, Any]:
     if cfg.data in data.ISIC_FOLDERS:  # Sec. 4.3; the size is UGCL's
         values |= dict(size=(224, 224), batch=16, pretrain_steps=2000, steps=6000)
     if cfg.preset != "paper":  # our recipe for short runs; docs/sadt.md gives the reasons
-        values |= dict(size=(128, 128), batch=12, pretrain_steps=1000, steps=5000, ema=0.99)
-        values |= dict(optimizer="adamw", lr=1.5e-3, lr_end=0.02, weight_decay=0.01)
+        values |= dict(size=(128, 128), batch=12, pretrain_steps=500, steps=5000, ema=0.99)
+        values |= dict(fold=True, width=12)
+        if cfg.data == "acdc":  # one organ, near the middle
+            values |= dict(size=(160, 160), crop=0.6, one_region=True)
+        values |= dict(optimizer="muon", lr=3e-3, lr_end=0.02, weight_decay=0.01)
         values |= dict(zoom=0.3, jitter=0.2, dropout=False)
         values |= dict(filter_per_class=True, pool_regions=True, patch=8)
         values |= dict(lambda_sup=0.25, lambda_d=0.05, lambda_s=0.05)
@@ -104,13 +120,13 @@ def preset(cfg: Config) -> dict[str, Any]:
 class Network(nn.Module):
     """A U-Net with the deep and shallow projectors H_d and H_s, which serve only in training."""
 
-    def __init__(self, channels: int, classes: int, width: int, dropout: bool = True) -> None:
+    def __init__(self, unet: UNet) -> None:
         super().__init__()
-        self.unet = UNet(channels, classes, width, dropout)
+        self.unet = unet
         # Ours: two 1 x 1 convolutions each, written as linear layers on a pixel's channels.
         self.projectors = nn.ModuleList(
             nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 32))
-            for inputs in (4 * width, width)
+            for inputs in unet.widths
         )
 
 
@@ -360,6 +376,8 @@ def total_loss(
 
 
 def make_optimizer(cfg: Config, net: nn.Module) -> torch.optim.Optimizer:
+    if cfg.optimizer == "muon":
+        return Muon(net, cfg.weight_decay)
     if cfg.optimizer == "adamw":
         return torch.optim.AdamW(net.parameters(), weight_decay=cfg.weight_decay, fused=True)
     return torch.optim.SGD(net.parameters(), momentum=0.9, weight_decay=cfg.weight_decay)
@@ -415,7 +433,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         run = Run("sadt", cfg, splits)
         slower = {"sadt": 2, "bcp": 3, "supervised": 1}[cfg.method]  # stage 2's step, against 1's
         run.plan(cfg.pretrain_steps + cfg.steps, cost=cfg.pretrain_steps + slower * cfg.steps)
-        student = run.place(Network(run.channels, run.classes, cfg.width, cfg.dropout))
+        unet = UNet(run.channels, run.classes, cfg.width, cfg.dropout, cfg.fold)
+        student = run.place(Network(unet))
 
         pretrain(cfg, run, student.unet)
         stage_1 = run.once("stage 1", run.dice, student.unet)

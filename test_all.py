@@ -334,7 +334,9 @@ def test_sadt_eq3_eq4_partial_loss():
 
 
 def sadt_losses(cfg, device=CPU):
-    student = run.place(sadt.Network(1, 3, 2), device, bfloat16=device.type == "cuda").eval()
+    student = run.place(
+        sadt.Network(unet.UNet(1, 3, 2, fold=cfg.fold)), device, bfloat16=device.type == "cuda"
+    ).eval()
     teacher = copy.deepcopy(student).requires_grad_(False)
     images = torch.rand(4, 1, 32, 32, device=device)
     labels = torch.randint(3, (4, 32, 32), device=device, dtype=torch.uint8)

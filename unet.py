@@ -59,7 +59,7 @@ def block(inputs: int, outputs: int, dropout: float, batch_norm: bool, slope: fl
 
 
 class Trunk(nn.Module):
-    """Five levels down and four up. The width doubles as the resolution halves."""
+    """Down a level for each of `dropouts`, and up again. Width doubles as resolution halves."""
 
     # run.place sets these two to what is fastest on the device.
     use_bfloat16 = False
@@ -70,7 +70,7 @@ class Trunk(nn.Module):
     ) -> None:
         """`light` is DSAL's variant: plain ReLU, and nearest upsampling with no 1 x 1 layer."""
         super().__init__()
-        widths = [width * 2**level for level in range(5)]
+        widths = [width * 2**level for level in range(len(dropouts))]
         slope = 0.0 if light else 0.01
         self.down = nn.ModuleList(
             block(inputs, outputs, dropout, batch_norm, slope)
@@ -110,19 +110,27 @@ class Trunk(nn.Module):
 
 
 class UNet(nn.Module):
-    """The U-Net of SADT and BCP: 1.8M parameters at width 16."""
+    """The U-Net of SADT and BCP: five levels, and 1.8M parameters at width 16.
 
-    def __init__(self, channels: int, classes: int, width: int = 16, dropout: bool = True) -> None:
+    `fold` (ours) leaves out the full-size level, which is the slowest. Each 2 x 2 pixels enter as
+    four channels and leave as four sets of logits, so the mask keeps its resolution.
+    """
+
+    def __init__(
+        self, channels: int, classes: int, width: int = 16, dropout: bool = True, fold: bool = False
+    ) -> None:
         super().__init__()
-        self.arguments = dict(channels=channels, classes=classes, width=width)
-        dropouts = [rate * dropout for rate in (0.05, 0.1, 0.2, 0.3, 0.5)]
-        self.trunk = Trunk(channels, width, dropouts, batch_norm=True, light=False)
-        self.head = nn.Conv2d(width, classes, 3, padding=1)
+        self.arguments = dict(channels=channels, classes=classes, width=width, fold=fold)
+        self.side = side = 2 if fold else 1
+        self.widths = 4 * side * width, side * width  # of the deep and the shallow map
+        dropouts = [rate * dropout for rate in (0.05, 0.1, 0.2, 0.3, 0.5)][fold:]
+        self.trunk = Trunk(channels * side**2, side * width, dropouts, batch_norm=True, light=False)
+        self.head = nn.Conv2d(side * width, classes * side**2, 3, padding=1)
 
     def features(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits (B, C, H, W), deep (B, 4 width, H/4, W/4) and shallow (B, width, H, W) maps."""
-        deep, _, shallow = self.trunk(x)
-        return self.trunk.logits(self.head, shallow), deep, shallow
+        """Logits (B, C, H, W), a deep decoder map, and the shallow one, of 4 times its side."""
+        deep, _, shallow = self.trunk(F.pixel_unshuffle(x, self.side))
+        return F.pixel_shuffle(self.trunk.logits(self.head, shallow), self.side), deep, shallow
 
     def forward(self, x: Tensor) -> Tensor:
         return self.features(x)[0]

@@ -160,7 +160,7 @@ def measure(
 
     for method in ("bcp", "sadt"):
         cfg, one = start(sadt, "--method", method, "--largest-component")
-        student = one.place(sadt.Network(1, 4, cfg.width, cfg.dropout))
+        student = one.place(sadt.Network(unet.UNet(1, 4, cfg.width, cfg.dropout, cfg.fold)))
         yield f"{method}, stage 1 step", steps_of(sadt.pretrain, cfg, one, student.unet)
         yield f"{method}, stage 2 step", steps_of(sadt.self_train, cfg, one, student)
         yield f"{method}, peak memory in GB", [gigabytes(resource.getrusage(resource.RUSAGE_SELF))]
@@ -174,7 +174,7 @@ def measure(
     val = one.scans["val"]
     yield (
         "validation, a slice",
-        timed(lambda: run.validate(student.unet.eval(), val), len(val.images)),
+        timed(lambda: run.validate(student.unet.eval(), val, one.encoding), len(val.images)),
     )
     if variant == "compiled":
         return
