@@ -259,6 +259,7 @@ class Encoding:
     norm: str
     channels: int
     legend: Legend
+    views: str = "none"  # the kind of flips that a prediction averages over
     one_region: bool = False
 
     def tensor(self, image: np.ndarray) -> Tensor:
@@ -387,9 +388,9 @@ def draw(count: int, batch: int, device: torch.device) -> Tensor:
 
 
 def augment(
-    images: Tensor, labels: Tensor | None, flips: str, degrees: float, zoom: float, crop: float = 1
+    images: Tensor, labels: Tensor | None, flips: str, degrees: float, zoom: float
 ) -> tuple[Tensor, Tensor]:
-    """Turn, flip, rotate, zoom and crop a whole batch, with one resampling.
+    """Turn, flip, rotate and zoom a whole batch, with one resampling.
 
     As in BCP, half the images get a quarter turn and a flip, and half of the rest a rotation.
     """
@@ -405,18 +406,27 @@ def augment(
     scale = (1 + zoom) ** (2 * scale - 1)
     cos, sin = scale * angle.cos(), scale * angle.sin()
     # Where each output pixel looks in the input, both spanning -1 to 1.
-    h, w = (max(32, 16 * round(crop * side / 16)) if crop < 1 else side for side in (height, width))
-    x = (torch.arange(w, device=device) * 2 + 1 - w) / width
-    y = (torch.arange(h, device=device) * 2 + 1 - h) / height
+    x = (torch.arange(width, device=device) * 2 + 1) / width - 1
+    y = (torch.arange(height, device=device) * 2 + 1) / height - 1
     along_x = torch.stack([mirror * cos, mirror * sin / aspect], dim=1)[:, None, :] * x[:, None]
     along_y = torch.stack([-sin * aspect, cos], dim=1)[:, None, :] * y[:, None]
-    shift = (zoom + (1 - crop) / 2) * (torch.stack([dx, dy], dim=1)[:, None, :] - 0.5)
-    grid = (along_x.view(n, 1, -1) + (along_y + shift).repeat(1, 1, w)).view(n, h, w, 2)
+    shift = zoom * (torch.stack([dx, dy], dim=1)[:, None, :] - 0.5)
+    grid = (along_x.view(n, 1, -1) + (along_y + shift).repeat(1, 1, width)).view(
+        n, height, width, 2
+    )
     images = F.grid_sample(images.float(), grid, align_corners=False)
     if labels is None:
         return images, torch.empty(0)
     moved = F.grid_sample(labels[:, None].float(), grid, "nearest", align_corners=False)
     return images, moved[:, 0].to(torch.uint8)
+
+
+def over_views(compute: Callable[[Tensor], Tensor], images: Tensor, flips: str) -> Tensor:
+    """The mean of `compute` over the exact flips and turns that `augment` makes, each undone."""
+    total, turns = compute(images), {"none": 0, "horizontal": 1, "all": 4}[flips]
+    for k in range(turns):
+        total += compute(images.rot90(k, (2, 3)).flip(3)).flip(3).rot90(-k, (2, 3))
+    return total / (1 + turns)
 
 
 def jitter(images: Tensor, strength: float) -> Tensor:

@@ -196,9 +196,7 @@ def dsal_rounds(
     out: Path, rounds: Sequence[dict[str, Any]], queries: Sequence[dict[str, Any]], bins: int
 ) -> None:
     """labels.png, and for the last query criterion.png (Fig. 2) and confidence.png (Fig. 3)."""
-    figure, axes = _grid(1, 1, 4.6, 3)
-    _label_curve(axes[0, 0], [rounds], "", _colour(5))
-    _save(figure, out / "labels.png")
+    label_curves(out / "labels.png", {"": [rounds]})
     if not queries:
         return
     query = queries[-1]
@@ -266,6 +264,29 @@ def _label_curve(
     ax.set(
         xlabel="labelled 2D images", ylabel=f"{'test' if key == 'dice' else 'validation'} Dice %"
     )
+
+
+def label_curves(path: Path, groups: dict[str, list[Sequence[dict[str, Any]]]]) -> None:
+    """Dice against labels spent, for each named group of runs' rounds."""
+    figure, axes = _grid(1, 1, 5.6, 3.6)
+    for n, (name, runs) in enumerate(groups.items()):
+        _label_curve(axes[0, 0], runs, name, _colour(n))
+    if any(groups):
+        axes[0, 0].legend(ncols=2)
+    _save(figure, path)
+
+
+def boxes(path: Path, rows: dict[str, dict[str, np.ndarray]], titles: Sequence[str]) -> None:
+    """As SADT's Fig. 4. Each row has several methods' scores, (cases, len(titles))."""
+    figure, axes = _grid(len(rows), len(titles), 2.1, 2.3)
+    for row, (name, methods) in zip(axes, rows.items(), strict=True):
+        for column, (ax, title) in enumerate(zip(row, titles, strict=True)):
+            values = [scores[:, column] for scores in methods.values()]
+            ax.plot(range(1, len(values) + 1), values, color="#dddddd", linewidth=0.7, zorder=0)
+            ax.boxplot(values, widths=0.5)
+            ax.set(title=title, xticklabels=list(methods))
+        row[0].set_ylabel(name)
+    _save(figure, path)
 
 
 def compare(folders: Sequence[Path], path: Path) -> None:

@@ -75,9 +75,9 @@ class Settings:
     flips: Literal["auto", "all", "horizontal", "none"] = "auto"  # all: quarter turns too (BCP)
     rotate: Weight = 20.0  # the largest random rotation, in degrees (BCP)
     zoom: Share = 0.0  # strength of random scaling and shifts (ours)
-    crop: Annotated[float, 0.1, 1] = 1.0  # train on central windows of this share of a side (ours)
-    one_region: bool = False  # a case's mask keeps only its largest connected region (ours)
     jitter: Share = 0.0  # strength of random gamma, contrast and noise (ours)
+    views: bool = False  # a final prediction is the mean over the flips seen in training (ours)
+    one_region: bool = False  # a case's mask keeps only its largest connected region (ours)
 
 
 Config = TypeVar("Config", bound=Settings)
@@ -386,10 +386,13 @@ def validate(net: nn.Module, scans: Scans, encoding: Encoding) -> dict[str, floa
 
 
 @torch.no_grad()
-def probabilities(net: nn.Module, images: Tensor) -> Iterator[Tensor]:
+def probabilities(net: nn.Module, images: Tensor, encoding: Encoding) -> list[Tensor]:
     """One case's slices, each (C, H, W). Scoring and --predict both come through here."""
-    for part in images.split(_batch_size(images)):
-        yield from net(part).softmax(dim=1).cpu()
+    return [
+        one
+        for part in images.split(_batch_size(images))
+        for one in data.over_views(lambda x: net(x).softmax(dim=1), part, encoding.views).cpu()
+    ]
 
 
 def enlarge(slices: Iterable[Tensor], shape: Sequence[int]) -> np.ndarray:
@@ -440,7 +443,7 @@ def evaluate(net: nn.Module, scans: Scans, encoding: Encoding, full: bool) -> li
         return [{"case": case.name, **row} for row in rows]
 
     cases = scans.cases.values()
-    predicted = ((case, list(probabilities(net, scans.of([case.name])))) for case in cases)
+    predicted = ((case, probabilities(net, scans.of([case.name]), encoding)) for case in cases)
     scored = data.progress(data.in_threads(score, predicted), "scoring", len(cases))
     return [row for rows in scored for row in rows]
 
@@ -515,7 +518,7 @@ def predict(cfg: Settings) -> None:
         return files.write_mask(mask, encoding.legend, path, folder)
 
     scans = data.in_threads(read, paths)
-    predicted = ((path, list(probabilities(net, images.to(device)))) for path, images in scans)
+    predicted = ((path, probabilities(net, images.to(device), encoding)) for path, images in scans)
     written = list(data.progress(data.in_threads(write, predicted), "predicting", len(paths)))
     print(f"Wrote {len(written)} mask(s) to {folder}")
 
@@ -566,12 +569,13 @@ class Run:
         self.scans, self.encoding = data.load(
             splits, cfg.size, cfg.norm, cfg.grey, self.device, stored
         )
-        self.encoding.one_region = cfg.one_region
         self.channels, self.classes = self.encoding.channels, len(self.encoding.legend.values)
-        self.state["encoding"] = asdict(self.encoding)
         # In a user's folder, two classes may be the left and the right of one organ.
         sided = cfg.data not in data.NAMED and self.classes > 2
         self.flips = cfg.flips if cfg.flips != "auto" else "none" if sided else "all"
+        self.encoding.views = self.flips if cfg.views else "none"
+        self.encoding.one_region = cfg.one_region
+        self.state["encoding"] = asdict(self.encoding)
         if not (self.out / "config.json").exists():
             _write_json(config, self.out / "config.json")
         self.earlier_seconds, self.saved_at = self.state["seconds"], time.monotonic()
@@ -716,8 +720,7 @@ class Run:
         images, labels = self.sources[split]
         rows = data.draw(len(images), size, images.device)
         chosen = None if labels is None else labels[rows]
-        cfg = self.cfg
-        return data.augment(images[rows], chosen, self.flips, cfg.rotate, cfg.zoom, cfg.crop)
+        return data.augment(images[rows], chosen, self.flips, self.cfg.rotate, self.cfg.zoom)
 
     def plan(self, steps: int, cost: float | None = None) -> None:
         """Announce the whole run's steps, and how many first-stage steps they cost as much as."""
@@ -832,13 +835,15 @@ class Run:
         """For a figure: name, image, truth and prediction of some cases' middle slices."""
         scans = self.scans["test" if self.scans["test"].cases else "val"]
         names = list(scans.cases)[:: max(1, len(scans.cases) // 6)][:6]
-        return [
-            (name, scans.of([name])[z], scans.labels[name][z], mask[z])
-            for name, logits in each_case(self.for_scoring(net), scans, names)
-            for mask, z in [
-                (self.encoding.tidy(logits.argmax(dim=1).cpu().numpy()), len(logits) // 2)
-            ]
-        ]
+        net, examples = self.for_scoring(net), []
+        for name in names:
+            images, truth = scans.of([name]), scans.labels[name]
+            mask = self.encoding.tidy(
+                enlarge(probabilities(net, images, self.encoding), truth.shape)
+            )
+            z = len(mask) // 2
+            examples.append((name, images[z], truth[z], mask[z]))
+        return examples
 
     def finish(self, net: Model, labelled: int, finished: bool = True, **extra: Any) -> None:
         """Score the model, and write model.pt, cases.csv and, last of all, results.json."""
@@ -852,6 +857,9 @@ class Run:
         files.write_csv(self.out / "cases.csv", table)
         results["seconds"] = self._seconds()
         results["seconds_per_step"] = statistics.median(self.state["step_seconds"] or [0.0])
+        cuda = self.device.type == "cuda"
+        results["device"] = torch.cuda.get_device_name() if cuda else self.device.type
+        results["threads"], results["torch"] = torch.get_num_threads(), str(torch.__version__)
         _write_json(results, self.out / "results.json")
         report(results, self.out)
 
@@ -978,7 +986,7 @@ class Oracle:
             source = self.pool.cases[name].image
             assert source, "a person labels files, not synthetic cases"
             depth, *sides = files.measure(source).shape
-            slices = list(probabilities(net, self.pool.of([name])))
+            slices = probabilities(net, self.pool.of([name]), encoding)
             mask = encoding.tidy(enlarge(slices, (depth, *sides)))
             draft = files.write_mask(mask, encoding.legend, source, folder / "drafts")
             overlay = folder / "overlays" / f"{name}.png"

@@ -60,7 +60,7 @@ class Config(Settings):
     ratio: Share = 0.1  # share of the training cases that keep their labels; 1 for a folder
     width: Positive = 16  # channels of the U-Net's first level (BCP)
     dropout: bool = True  # in the U-Net's encoder (BCP)
-    fold: bool = False  # the U-Net folds 2 x 2 pixels into channels, in place of a level (ours)
+    fold: bool = False  # the U-Net works at half size, with 2 x 2 pixels as channels (ours)
     batch: Annotated[int, 4, 4096] = 24  # half labelled, half not; a multiple of 4 (Sec. 4.3)
     pretrain_steps: Count = 10_000  # of stage 1 (Sec. 4.3)
     steps: Count = 30_000  # T, of stage 2 (Sec. 4.3)
@@ -79,6 +79,7 @@ class Config(Settings):
     lambda_sup: Weight = 1.0  # weight of L_sup (Sec. 3.1); 0: none (Table 8)
     lambda_d: Weight = 0.5  # weight of the deep contrastive loss (Sec. 4.5.5); 0: none (Table 10)
     lambda_s: Weight = 0.5  # weight of the shallow contrastive loss (Sec. 4.5.5)
+    one_pair: bool = False  # L_sup and L_contra see two images of the batch, to save time (ours)
     lambda_consistency: Weight = 0.0  # weight of the loss that Table 8's last row tries and drops
     tau: Annotated[float, 0.02, 100] = 0.5  # the temperature of Eq. 6 (ELN)
     patch: Positive = 16  # h, the side of Eq. 6's patches (ours)
@@ -95,16 +96,14 @@ def preset(cfg: Config) -> dict[str, Any]:
     if cfg.data in data.ISIC_FOLDERS:  # Sec. 4.3; the size is UGCL's
         values |= dict(size=(224, 224), batch=16, pretrain_steps=2000, steps=6000)
     if cfg.preset != "paper":  # our recipe for short runs; docs/sadt.md gives the reasons
-        values |= dict(size=(128, 128), batch=12, pretrain_steps=500, steps=5000, ema=0.99)
-        values |= dict(fold=True, width=12)
-        if cfg.data == "acdc":  # one organ, near the middle
-            values |= dict(size=(160, 160), crop=0.6, one_region=True)
-        values |= dict(optimizer="muon", lr=3e-3, lr_end=0.02, weight_decay=0.01)
-        values |= dict(zoom=0.3, jitter=0.2, dropout=False)
-        values |= dict(filter_per_class=True, pool_regions=True, patch=8)
-        values |= dict(lambda_sup=0.25, lambda_d=0.05, lambda_s=0.05)
+        values |= dict(size=(160, 160), fold=True, batch=12, pretrain_steps=500, steps=12_000)
+        values |= dict(optimizer="muon", lr=3e-3, lr_end=0.02, weight_decay=0.01, ema=0.99)
+        values |= dict(dropout=False, zoom=0.3, jitter=0.2, filter_per_class=True)
+        values |= dict(pool_regions=True, one_pair=True, patch=8, patches=8)
+        values |= dict(lambda_sup=0.5, lambda_d=0.25, lambda_s=0.25)
+        values |= dict(views=True, one_region=cfg.data == "acdc")
     if cfg.preset == "demo":
-        values |= dict(size=(64, 64), width=8, pretrain_steps=400, steps=900, lr=5e-3, ema=0.98)
+        values |= dict(size=(64, 64), fold=False, width=8, pretrain_steps=300, steps=900, ema=0.98)
     if cfg.method == "bcp":
         values |= dict(pretrain_on="mix", beta_0=0.0, lambda_sup=0.0, lambda_d=0.0, lambda_s=0.0)
         if cfg.preset == "paper":
@@ -120,13 +119,13 @@ def preset(cfg: Config) -> dict[str, Any]:
 class Network(nn.Module):
     """A U-Net with the deep and shallow projectors H_d and H_s, which serve only in training."""
 
-    def __init__(self, unet: UNet) -> None:
+    def __init__(self, cfg: Config, channels: int, classes: int) -> None:
         super().__init__()
-        self.unet = unet
+        self.unet = UNet(channels, classes, cfg.width, cfg.dropout, cfg.fold)
         # Ours: two 1 x 1 convolutions each, written as linear layers on a pixel's channels.
         self.projectors = nn.ModuleList(
             nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 32))
-            for inputs in unet.widths
+            for inputs in (4 * cfg.width, cfg.width)
         )
 
 
@@ -160,10 +159,10 @@ def paste(around: Tensor, inside: Tensor, M_cut: Tensor) -> Tensor:
 
 def labelled_inputs(
     kind: Inputs, X_l: Tensor, Y_l: Tensor, M_cut: Tensor
-) -> list[Sequence[Tensor]]:
+) -> list[tuple[Tensor, Tensor]]:
     """The pairs (X_l, Y_l) and (X_mix, Y_mix), or the alternatives of Table 6."""
     (X_i, X_j), (Y_i, Y_j) = X_l.chunk(2), Y_l.chunk(2)
-    pairs: list[Sequence[Tensor]] = [(X_l, Y_l)] if "labelled" in kind else []
+    pairs = [(X_l, Y_l)] if "labelled" in kind else []
     if "mix" in kind:
         pairs.append((paste(X_i, X_j, M_cut), paste(Y_i, Y_j, M_cut)))
     if "both" in kind:
@@ -255,14 +254,6 @@ def pooled_partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Te
     yes = torch.ones_like(Y, dtype=torch.bool)
     labelled = bidirectional(yes, ~yes, M_cut)
     return 2 * (seg_loss(Q, Y, labelled) + alpha * seg_loss(Q, Y, ~labelled))
-
-
-def supervised_loss(
-    cfg: Config, unet: nn.Module, X_l: Tensor, Y_l: Tensor, M_cut: Tensor
-) -> Tensor:
-    """L_sup = L_seg(Q_l + Q_mix, Y_l + Y_mix), where "+" joins two batches."""
-    Xs, Ys = zip(*labelled_inputs("labelled+mix", X_l, Y_l, M_cut), strict=True)
-    return seg_loss(unet(data.jitter(torch.cat(Xs), cfg.jitter)), torch.cat(Ys))
 
 
 # Sec. 3.3: deep-shallow spatial contrastive learning ---------------------------------------------
@@ -361,16 +352,26 @@ def total_loss(
     cfg: Config, student: Network, teacher2: Network, X_l: Tensor, Y_l: Tensor, mixed: Mixed
 ) -> dict[str, Tensor]:
     """The terms of L = L_sup + L_part + L_contra (Sec. 3.1). One of weight 0 is not computed."""
-    Q, *maps = student.unet.features(data.jitter(mixed.X, cfg.jitter))  # Eq. 5
-    part = pooled_partial_loss if cfg.pool_regions else partial_loss
-    L = {"L_part": part(Q, mixed.Y, mixed.M_cut, cfg.alpha)}
+    B = len(mixed.X)
+    some = slice(0, B, B // 2 if cfg.one_pair else 1)  # the images that L_sup and L_contra see
+    pairs = [(mixed.X, mixed.Y)]
     if cfg.lambda_sup:
-        L["L_sup"] = cfg.lambda_sup * supervised_loss(cfg, student.unet, X_l, Y_l, mixed.M_cut)
+        pairs += labelled_inputs("labelled+mix", X_l[some], Y_l[some], mixed.M_cut)
+    X, Y = (torch.cat(batches) for batches in zip(*pairs, strict=True))
+    # Eq. 5: Q = f(X; theta_s), of X_in and X_out (the first B), then X_l and X_mix
+    Q, *maps = student.unet.features(data.jitter(X, cfg.jitter))
+
+    part = pooled_partial_loss if cfg.pool_regions else partial_loss
+    L = {"L_part": part(Q[:B], Y[:B], mixed.M_cut, cfg.alpha)}
+    if cfg.lambda_sup:
+        # L_sup = L_seg(Q_l + Q_mix, Y_l + Y_mix), where "+" joins two batches
+        L["L_sup"] = cfg.lambda_sup * seg_loss(Q[B:], Y[B:])
     if cfg.lambda_d or cfg.lambda_s or cfg.lambda_consistency:
-        Q_teacher, *teacher_maps = teacher2.unet.features(mixed.X)
-        L["L_contra"] = dsscl_loss(cfg, student, teacher2, maps, teacher_maps, mixed.Y)
+        Q_teacher, *teacher_maps = teacher2.unet.features(X[some])
+        maps = [m[some] for m in maps]
+        L["L_contra"] = dsscl_loss(cfg, student, teacher2, maps, teacher_maps, Y[some])
         if cfg.lambda_consistency:
-            gap = F.mse_loss(Q.softmax(dim=1), Q_teacher.softmax(dim=1))
+            gap = F.mse_loss(Q[some].softmax(dim=1), Q_teacher.softmax(dim=1))
             L["L_consistency"] = cfg.lambda_consistency * gap
     return L
 
@@ -429,12 +430,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             return predict(cfg)
         if cfg.batch % 4:
             raise data.InputError("--batch must be a multiple of 4, to split into i, j, p and q.")
+        if cfg.fold and cfg.pretrain_on == "mix" and (cfg.batch, *cfg.size) == (4, 32, 32):
+            raise data.InputError("BatchNorm would see a single value. Raise --size or --batch.")
         splits = data.semi_supervised(cfg.data, find(cfg, isic_test_share=0.3), cfg.ratio)
         run = Run("sadt", cfg, splits)
         slower = {"sadt": 2, "bcp": 3, "supervised": 1}[cfg.method]  # stage 2's step, against 1's
         run.plan(cfg.pretrain_steps + cfg.steps, cost=cfg.pretrain_steps + slower * cfg.steps)
-        unet = UNet(run.channels, run.classes, cfg.width, cfg.dropout, cfg.fold)
-        student = run.place(Network(unet))
+        student = run.place(Network(cfg, run.channels, run.classes))
 
         pretrain(cfg, run, student.unet)
         stage_1 = run.once("stage 1", run.dice, student.unet)

@@ -59,7 +59,7 @@ def block(inputs: int, outputs: int, dropout: float, batch_norm: bool, slope: fl
 
 
 class Trunk(nn.Module):
-    """Down a level for each of `dropouts`, and up again. Width doubles as resolution halves."""
+    """Five levels down and four up. The width doubles as the resolution halves."""
 
     # run.place sets these two to what is fastest on the device.
     use_bfloat16 = False
@@ -70,7 +70,7 @@ class Trunk(nn.Module):
     ) -> None:
         """`light` is DSAL's variant: plain ReLU, and nearest upsampling with no 1 x 1 layer."""
         super().__init__()
-        widths = [width * 2**level for level in range(len(dropouts))]
+        widths = [width * 2**level for level in range(5)]
         slope = 0.0 if light else 0.01
         self.down = nn.ModuleList(
             block(inputs, outputs, dropout, batch_norm, slope)
@@ -93,11 +93,14 @@ class Trunk(nn.Module):
         with self.precision(x):
             skips = []
             for level, down in enumerate(self.down):
-                x = down(F.max_pool2d(x, 2) if level else x)
+                x = down(F.max_pool2d(x, 2, ceil_mode=True) if level else x)
                 skips.append(x)
             maps = [skips.pop()]
             for enlarge, up in zip(self.enlarge, self.up, strict=True):
-                maps.append(up(torch.cat([skips.pop(), enlarge(maps[-1])], dim=1)))
+                skip, larger = skips.pop(), enlarge(maps[-1])
+                if larger.shape[2:] != skip.shape[2:]:  # an odd side was rounded up on the way down
+                    larger = larger[:, :, : skip.shape[2], : skip.shape[3]]
+                maps.append(up(torch.cat([skip, larger], dim=1)))
         return maps[-3:]
 
     def precision(self, x: Tensor) -> AbstractContextManager[object]:
@@ -110,10 +113,10 @@ class Trunk(nn.Module):
 
 
 class UNet(nn.Module):
-    """The U-Net of SADT and BCP: five levels, and 1.8M parameters at width 16.
+    """The U-Net of SADT and BCP: 1.8M parameters at width 16.
 
-    `fold` (ours) leaves out the full-size level, which is the slowest. Each 2 x 2 pixels enter as
-    four channels and leave as four sets of logits, so the mask keeps its resolution.
+    With `fold` (ours) it works at half the size, for a quarter of the arithmetic. Each 2 x 2 pixels
+    enter as four channels and leave as four sets of logits, so the mask keeps its resolution.
     """
 
     def __init__(
@@ -121,14 +124,13 @@ class UNet(nn.Module):
     ) -> None:
         super().__init__()
         self.arguments = dict(channels=channels, classes=classes, width=width, fold=fold)
-        self.side = side = 2 if fold else 1
-        self.widths = 4 * side * width, side * width  # of the deep and the shallow map
-        dropouts = [rate * dropout for rate in (0.05, 0.1, 0.2, 0.3, 0.5)][fold:]
-        self.trunk = Trunk(channels * side**2, side * width, dropouts, batch_norm=True, light=False)
-        self.head = nn.Conv2d(side * width, classes * side**2, 3, padding=1)
+        self.side = 2 if fold else 1
+        dropouts = [rate * dropout for rate in (0.05, 0.1, 0.2, 0.3, 0.5)]
+        self.trunk = Trunk(channels * self.side**2, width, dropouts, batch_norm=True, light=False)
+        self.head = nn.Conv2d(width, classes * self.side**2, 3, padding=1)
 
     def features(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits (B, C, H, W), a deep decoder map, and the shallow one, of 4 times its side."""
+        """Logits (B, C, H, W), and the decoder's deep (4 width) and shallow (width) maps."""
         deep, _, shallow = self.trunk(F.pixel_unshuffle(x, self.side))
         return F.pixel_shuffle(self.trunk.logits(self.head, shallow), self.side), deep, shallow
 

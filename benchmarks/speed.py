@@ -1,7 +1,7 @@
 """Time each step and stage beside a plain baseline. docs/speed.md has the figures.
 
     python benchmarks/speed.py                  # on the best device; about 7 minutes on 2 cores
-    python benchmarks/speed.py --device cuda    # also runs the CUDA tests, and torch.compile
+    python benchmarks/speed.py --device cuda    # only what runs on the GPU; --compile adds a column
 
 "Plain" is this same code with its speed work undone by `make_plain`. Each variant and size runs in
 a process of its own, on data that this script makes.
@@ -160,7 +160,7 @@ def measure(
 
     for method in ("bcp", "sadt"):
         cfg, one = start(sadt, "--method", method, "--largest-component")
-        student = one.place(sadt.Network(unet.UNet(1, 4, cfg.width, cfg.dropout, cfg.fold)))
+        student = one.place(sadt.Network(cfg, 1, 4))
         yield f"{method}, stage 1 step", steps_of(sadt.pretrain, cfg, one, student.unet)
         yield f"{method}, stage 2 step", steps_of(sadt.self_train, cfg, one, student)
         yield f"{method}, peak memory in GB", [gigabytes(resource.getrusage(resource.RUSAGE_SELF))]
@@ -190,6 +190,8 @@ def measure(
             lambda: dsal.select(cfg, dsal.survey(nets.members[0], pool, names), False), len(names)
         ),
     )
+    if gpu:  # the rest is the CPU's work
+        return
     image = pool.of(names[:1]).cpu().numpy()
     heart = ndimage.gaussian_filter((pool.labels[names[0]] > 0).float().cpu().numpy(), (0, 3, 3))
     P = np.stack([1 - heart, heart], axis=1)
@@ -220,6 +222,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--compile", action="store_true")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     with run.short_errors():
@@ -233,14 +236,14 @@ def main() -> None:
         return print(json.dumps(results))
 
     cuda = device.startswith("cuda")
-    failed = cuda and subprocess.call([sys.executable, "-m", "pytest", "-qk", "cuda"], cwd=ROOT)
+    failed = False
     name = torch.cuda.get_device_name() if cuda else f"{device}, {data.CORES} cores"
     print(f"{name}, PyTorch {torch.__version__}. Milliseconds: median (least-most).")
     for size, (*_, count, shape) in SIZES.items():
-        variants = ["plain", "ours", *["compiled"] * (cuda and size == "large")]
+        variants = ["plain", "ours", *["compiled"] * (arguments.compile and size == "large")]
         columns = {}
         with tempfile.TemporaryDirectory() as scratch:
-            make_pictures(Path(scratch, size), [shape] * count)
+            make_pictures(Path(scratch, size), [shape] * count * (device == "cpu"))
             for variant in variants:
                 command = [
                     sys.executable,
