@@ -73,7 +73,7 @@ def painted(image: Any, labels: Any = None) -> np.ndarray:
     return np.asarray(255 * rgb, np.uint8)
 
 
-def _panels(path: Path, rows: Sequence[dict[str, np.ndarray]], names: Sequence[str]) -> None:
+def panels(path: Path, rows: Sequence[dict[str, np.ndarray]], names: Sequence[str]) -> None:
     """Rows of pictures, whose keys are the column titles."""
     height, width = next(iter(rows[0].values())).shape[:2]
     figure, axes = _grid(len(rows), len(rows[0]), 1.7, 1.7 * min(2, height / width))
@@ -115,7 +115,7 @@ def summary(out: Path, examples: Sequence[Example]) -> None:
         }
         for kind in (0, 1)
     ]
-    _panels(out / "predictions.png", rows, ["truth", "prediction"])
+    panels(out / "predictions.png", rows, ["truth", "prediction"])
     log = _read_log(out)
     if not log:
         return
@@ -177,7 +177,7 @@ def sadt_step(
         }
         for n in (int(area[:half].argmax()), half + int(area[half:].argmax()))
     ]
-    _panels(out / "step.png", rows, ["in", "out"])
+    panels(out / "step.png", rows, ["in", "out"])
 
 
 def dsal_heads(out: Path, examples: Sequence[Example], masks: Sequence[Sequence[Any]]) -> None:
@@ -189,7 +189,7 @@ def dsal_heads(out: Path, examples: Sequence[Example], masks: Sequence[Sequence[
         | {"truth": painted(image, truth)}
         for (_, image, truth, _), found in zip(examples[:4], masks, strict=False)
     ]
-    _panels(out / "heads.png", rows, [example[0] for example in examples[:4]])
+    panels(out / "heads.png", rows, [example[0] for example in examples[:4]])
 
 
 def dsal_rounds(

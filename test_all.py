@@ -38,6 +38,7 @@ import plots
 import run
 import sadt
 import unet
+from benchmarks import reproduce
 from files import InputError
 from metrics import IGNORE, seg_loss
 
@@ -236,6 +237,33 @@ def test_unet_has_the_size_of_bcps():
     assert sum(p.numel() for p in unet.UNet(1, 4).parameters()) == 1_813_764 - 1472
 
 
+@pytest.mark.parametrize("size", [(32, 32), (48, 80), (64, 112)])
+def test_a_folded_unet_takes_every_multiple_of_16(size):
+    logits, deep, shallow = unet.UNet(3, 4, 2, fold=True).features(torch.rand(2, 3, *size))
+    for side, maps in {1: logits, 2: shallow, 8: deep}.items():
+        assert [side * n for n in maps.shape[2:]] == list(size)
+
+
+def test_muon_is_pytorchs_on_flattened_kernels_and_adamw_elsewhere():
+    ours = run.place(unet.UNet(1, 2, 4), CPU, bfloat16=False)
+    theirs, muon = copy.deepcopy(ours), run.Muon(ours, weight_decay=0.1)
+    kernel, start = ours.trunk.down[1][0].weight, theirs.trunk.down[1][0].weight.flatten(1).detach()
+    flat = torch.nn.Parameter(start.clone())
+    options = dict(lr=1e-3 * muon.RATE, weight_decay=0.1, momentum=0.9, ns_steps=4)
+    others = torch.optim.AdamW(theirs.parameters(), weight_decay=0.1)
+    optimizers = muon, torch.optim.Muon([flat], **options), others
+    for _ in range(3):
+        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        flat.grad = kernel.grad.flatten(1).clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (kernel.flatten(1) - flat).norm() < 0.05 * (flat - start).norm()  # theirs is bfloat16
+    assert torch.allclose(ours.head.weight, theirs.head.weight)
+    assert torch.allclose(next(ours.parameters()), next(theirs.parameters()))
+
+
 def test_dropout_drops_its_share_and_keeps_the_mean():
     out = unet.Dropout(0.3)(torch.ones(3, 5, 101, 99))
     assert (out == 0).float().mean() == pytest.approx(0.3, abs=0.005)
@@ -262,6 +290,23 @@ def test_flips_move_pixels_exactly(flips, count):
     moved = data.augment(labels[:, None].half(), labels, flips, 0, 0)[1].unique(dim=0)
     allowed = [labels[0], *(labels[0].flip(1).rot90(k) for k in range(4))][:count]
     assert {str(x.tolist()) for x in moved} == {str(x.tolist()) for x in allowed}
+
+
+@pytest.mark.parametrize("flips", ["none", "horizontal", "all"])
+def test_views_are_the_flips_of_training_each_undone(flips):
+    image, seen = random_labels(1, 1, 16, 16, classes=60).float(), []
+    mean = data.over_views(lambda x: seen.append(x[0]) or 2 * x, image, flips)
+    assert torch.equal(mean, 2 * image)
+    trained = data.augment(image.repeat(200, 1, 1, 1), None, flips, 0, 0)[0].round()
+    assert torch.equal(torch.stack(seen).unique(dim=0), trained.unique(dim=0))
+
+
+def test_one_region_joins_classes_and_slices():
+    mask = np.array([[[1, 0, 0, 3, 3]], [[2, 0, 0, 0, 0]], [[2, 0, 1, 0, 0]]], np.uint8)
+    encoding = data.Encoding((32, 32), "min-max", 1, None, one_region=True)
+    assert np.array_equal(encoding.tidy(mask), mask * [1, 0, 0, 0, 0])
+    assert not encoding.tidy(0 * mask).any()
+    assert np.array_equal(dataclasses.replace(encoding, one_region=False).tidy(mask), mask)
 
 
 def test_rotation_is_rigid_on_a_non_square_image():
@@ -335,7 +380,9 @@ def test_sadt_eq3_eq4_partial_loss():
 
 def sadt_losses(cfg, device=CPU):
     student = run.place(
-        sadt.Network(unet.UNet(1, 3, 2, fold=cfg.fold)), device, bfloat16=device.type == "cuda"
+        sadt.Network(dataclasses.replace(cfg, width=2), 1, 3),
+        device,
+        bfloat16=device.type == "cuda",
     ).eval()
     teacher = copy.deepcopy(student).requires_grad_(False)
     images = torch.rand(4, 1, 32, 32, device=device)
@@ -353,7 +400,8 @@ def test_sadt_eq5_the_student_sees_the_mixed_images():
     student, teacher, step = sadt_losses(sadt.Config(patch=4))
     mixed, losses = step()
     assert list(losses) == ["L_part", "L_sup", "L_contra"]
-    assert losses["L_part"] == sadt.partial_loss(student.unet(mixed.X), mixed.Y, mixed.M_cut, 0.5)
+    expected = sadt.partial_loss(student.unet(mixed.X), mixed.Y, mixed.M_cut, 0.5)
+    assert losses["L_part"].item() == pytest.approx(expected.item())
     losses["L_contra"].backward()
     assert all(p.grad.any() for p in [*student.projectors.parameters(), next(student.parameters())])
     assert all(p.grad is None for p in teacher.parameters())
@@ -386,7 +434,7 @@ def test_sadt_eq6_patches_hold_a_boundary_and_line_up():
     assert torch.equal(patch[0], labels[1, 4:8, 8:12].flatten())
 
 
-def test_sadt_l_pre_and_l_sup():
+def test_sadt_l_pre():
     X, Y, everywhere = torch.randn(4, 3, 6, 6), random_labels(4, 6, 6), torch.ones(6, 6, 6).bool()
     torch.manual_seed(1)
     M = sadt.cut_mask(X, 2 / 3)
@@ -395,9 +443,21 @@ def test_sadt_l_pre_and_l_sup():
     assert sadt.pretrain_loss(sadt.Config(), torch.nn.Identity(), X, Y) == pytest.approx(
         literal_seg_loss(X, Y, everywhere[:4]) + literal_seg_loss(X_mix, Y_mix, everywhere[:2])
     )
-    assert sadt.supervised_loss(sadt.Config(), torch.nn.Identity(), X, Y, M) == pytest.approx(
-        literal_seg_loss(torch.cat([X, X_mix]), torch.cat([Y, Y_mix]), everywhere)
+
+
+@pytest.mark.parametrize("one_pair, i, j", [(False, [0, 1], [2, 3]), (True, [0], [2])])
+def test_sadt_l_sup_joins_labelled_and_mixed(one_pair, i, j):
+    cfg = sadt.Config(width=2, lambda_d=0, lambda_s=0, one_pair=one_pair)
+    student, X, Y = (
+        sadt.Network(cfg, 1, 3).eval(),
+        torch.rand(4, 1, 16, 16),
+        random_labels(4, 16, 16),
     )
+    mixed = sadt.mix(cfg, student.unet, X, Y, torch.rand_like(X), 0)
+    X_sup, Y_sup = (torch.cat([Z[i + j], Z[i] * mixed.M_cut + Z[j] * ~mixed.M_cut]) for Z in (X, Y))
+    expected = literal_seg_loss(student.unet(X_sup).detach(), Y_sup, torch.ones_like(Y_sup))
+    L_sup = sadt.total_loss(cfg, student, student, X, Y, mixed)["L_sup"]
+    assert L_sup.item() == pytest.approx(expected, 1e-5)
 
 
 def test_sadt_entropy_filter_drops_the_least_sure():
@@ -978,6 +1038,7 @@ def test_flips_are_off_for_a_folder_with_several_classes(capsys):
         (sadt, "--lr nan", "--lr"),
         (sadt, "--size 100", "multiples of 16"),
         (sadt, "--batch 6", "multiple of 4"),
+        (sadt, "--fold --method bcp", "Raise --size or --batch"),
         (sadt, "--device tpu", "not available"),
         (sadt, "--stepz 3", "--help"),
         (sadt, "--predict x.png", "needs --out"),
@@ -1020,6 +1081,35 @@ def test_the_docs_name_functions_and_tests_that_exist(script):
     for functions, test in rows:
         assert test in globals()
         assert all(hasattr(script, name) for name in re.findall(r"`(\w+)`", functions))
+
+
+def test_the_tables_in_the_docs_are_the_stored_scores_under_todays_presets():
+    found = reproduce.finished()
+    assert sum(map(len, found.values())) == len(list(reproduce.SCORES.glob("*.json"))) > 0
+    assert reproduce.page(found) == reproduce.PAGE.read_text(encoding="utf-8")
+
+
+def test_reproduce_skips_what_is_done_unless_its_settings_changed(monkeypatch):
+    def call(flags):
+        command = f"sadt.py --data rsna --preset fast {' '.join(SHORT[sadt])} {flags}"
+        monkeypatch.setattr(reproduce, "RUNS", {"short-0": command})
+        reproduce.main([])
+        return Path("page.md").read_text(encoding="utf-8")
+
+    def start(command, **_):
+        started.append(sadt.main(command[2:]))
+
+    folder(24, 0, "datasets/rsna"), Path("page.md").write_text("<!-- recipe -->\n<!-- end -->")
+    started, places = [], dict(ROOT=Path(), SCORES=Path("scores"), PAGE=Path("page.md"))
+    for name, path in places.items():
+        monkeypatch.setattr(reproduce, name, path)
+    monkeypatch.setattr(subprocess, "call", start)
+    page = call("")
+    (results,) = Path("runs/reproduce").glob("*/results.json")
+    assert f"| None |  | 1 | {json.loads(results.read_text())['val']['dice']:.2f} |" in page
+    assert call("") == page and len(started) == 1
+    call("--lr 0.1")
+    assert len(started) == 2 and reproduce.stored("short-0")["settings"]["lr"] == 0.1
 
 
 # Whole runs --------------------------------------------------------------------------------------
@@ -1067,9 +1157,9 @@ def test_a_batch_larger_than_the_data_and_no_unlabelled_images():
 
 
 def test_the_log_shows_a_model_that_predicts_only_background(monkeypatch):
-    logits = unet.Trunk.logits
+    forward = unet.UNet.forward
     bias = torch.tensor([50.0, 0])[:, None, None]
-    monkeypatch.setattr(unet.Trunk, "logits", lambda *arguments: logits(*arguments) + bias)
+    monkeypatch.setattr(unet.UNet, "forward", lambda *arguments: forward(*arguments) + bias)
     results = train(sadt, "--data", folder())
     last = table("out/log.csv")[-1]
     assert [float(last[f"{k}_1"]) for k in ("predicted", "kept", "val_predicted")] == [0, 0, 0]
@@ -1141,7 +1231,7 @@ def test_figures_of_both_methods(capsys):
 
 @pytest.mark.parametrize("script, kind", [(sadt, "png"), (dsal, "nii.gz")])
 def test_predictions_reproduce_the_scores_from_the_model_alone(script, kind):
-    flags = LEARNS[script]
+    flags = [*LEARNS[script], "--views", "--one-region"]
     assert train(script, "--data", folder(kind=kind), *flags)["test"]["dice"] > 60
     Path("alone").mkdir(), shutil.copy("out/model.pt", "alone")
     script.main(["--predict", "own/images", "--out", "alone", "--device", "cpu"])

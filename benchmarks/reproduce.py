@@ -1,0 +1,316 @@
+"""Make the runs behind docs/results.md, then its tables and figures.
+
+    python benchmarks/reproduce.py --list       # every run, its state and its command
+    python benchmarks/reproduce.py 'short-*'    # the runs with such names
+    python benchmarks/reproduce.py              # all but the `paper` ones, which want a GPU
+
+A run's scores are kept in benchmarks/scores/NAME.json. It is skipped if they are there and its
+settings have not changed since; a stopped run resumes. The data sets must lie in datasets/.
+"""
+
+import argparse
+import csv
+import json
+import os
+import re
+import subprocess
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+from scipy import stats
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import data  # noqa: E402
+import dsal  # noqa: E402
+import plots  # noqa: E402
+import run  # noqa: E402
+import sadt  # noqa: E402
+
+SCORES, PAGE = ROOT / "benchmarks/scores", ROOT / "docs/results.md"
+FOUR = ("dice", "jaccard", "hd95", "asd")
+Scores = dict[str, list[dict[str, Any]]]  # each experiment's finished seeds
+Table = Iterator[list[str]]  # the heading, then the rows
+
+# The experiments ---------------------------------------------------------------------------------
+
+# The baselines' steps are cheaper, so they take more of them in SADT's time.
+SAME_TIME = {"supervised": " --steps 22000", "bcp": " --steps 18000", "sadt": ""}
+NAMES = {"supervised": "Labelled only", "bcp": "BCP", "sadt": "SADT"}
+PUBLISHED = {5: (47.83, 87.59, 88.68), 10: (79.41, 88.84, 90.10)}  # in the order of NAMES
+SHORT = "sadt.py --data acdc --ratio 0.05 --preset fast --pretrain-steps 300 --steps 1200"
+ABLATION = {
+    "mix": ("Stage 1 on X_mix alone (Table 6)", "--pretrain-on mix"),
+    "filter": ("No filter (Table 7)", "--beta-0 0"),
+    "sup": ("No L_sup (Table 8)", "--lambda-sup 0"),
+    "contra": ("No contrastive loss (Table 8)", "--lambda-d 0 --lambda-s 0"),
+    "pool": ("No perturbations (Table 9)", "--k 0"),
+    "bcp": ("None of these: BCP", "--method bcp"),
+}
+RECIPE = {
+    "sgd": ("The paper's SGD", "--optimizer sgd --lr 0.01 --lr-end 0.1 --weight-decay 5e-4"),
+    "adamw": ("AdamW alone", "--optimizer adamw"),
+    "fold": ("No folding, for the same arithmetic", "--no-fold --size 80"),
+    "ema": ("The paper's EMA", "--ema 0.999"),
+    "dropout": ("Dropout", "--dropout"),
+    "zoom": ("No zoom", "--zoom 0"),
+    "jitter": ("No intensity jitter", "--jitter 0"),
+    "class": ("One entropy threshold", "--no-filter-per-class"),
+    "regions": ("Eq. 3-4 as printed", "--no-pool-regions"),
+    "pair": ("The whole batch in L_sup and L_contra", "--no-one-pair"),
+    "weights": ("The paper's loss weights", "--lambda-sup 1 --lambda-d 0.5 --lambda-s 0.5"),
+    "views": ("One view at test time", "--no-views"),
+    "region": ("Every region kept", "--no-one-region"),
+}
+ACTIVE = "dsal.py --data isic2017 --preset fast --rounds 10"  # from 40 labels to 240, or 15%
+WEAK = {
+    "strong": "no pseudo-labels: --k-weak 0",
+    "uncertainty": "no confidence criterion or CRFs: --bins 1 --no-crf",
+    "confidence": "no CRFs: --no-crf",
+}
+
+
+def experiments() -> Iterator[tuple[str, str, int]]:
+    """Each one's name, command and number of seeds."""
+    for percent in PUBLISHED:
+        for method, steps in SAME_TIME.items():
+            command = f"sadt.py --data acdc --ratio {percent / 100} --method {method}"
+            seeds = 3 if (percent, method) == (5, "sadt") else 1
+            yield f"acdc{percent}-{method}", f"{command} --preset fast{steps}", seeds
+            if method != "supervised":
+                yield f"paper{percent}-{method}", command, 1
+    for method in ("supervised", "sadt"):
+        command = f"sadt.py --data isic2017 --ratio 0.05 --method {method} --preset fast"
+        yield f"isic-{method}", command + SAME_TIME[method], 1
+    yield "short", SHORT, 3
+    for name, (_, flags) in (ABLATION | RECIPE).items():
+        yield f"short-{name}", f"{SHORT} {flags}", 1
+    for strategy in get_args(dsal.Strategy):
+        seeds = 3 if strategy in ("dsal", "random", "entropy") else 1
+        yield f"active-{strategy}", f"{ACTIVE} --strategy {strategy}", seeds
+    for name, text in WEAK.items():
+        yield f"active-{name}", f"{ACTIVE} {text.split(': ')[1]}", 1
+
+
+RUNS = {
+    f"{name}-{seed}": f"{command} --seed {seed}"
+    for name, command, seeds in experiments()
+    for seed in range(seeds)
+}
+
+
+# Running -----------------------------------------------------------------------------------------
+
+
+def settings(command: str) -> dict[str, Any]:
+    name, *flags = command.split()
+    script = {"sadt.py": sadt, "dsal.py": dsal}[name]
+    return json.loads(json.dumps(asdict(run.parse(script.Config, script.preset, "", flags))))
+
+
+def stored(name: str) -> dict[str, Any] | None:
+    """A run's scores, unless its command would now mean other settings."""
+    if not (path := SCORES / f"{name}.json").exists():
+        return None
+    scores, now = json.loads(path.read_bytes()), settings(RUNS[name])
+    return scores if all(now.get(k, v) == v for k, v in scores["settings"].items()) else None
+
+
+def make(name: str, threads: int) -> bool:
+    digest = zlib.crc32(json.dumps(settings(RUNS[name])).encode())  # new settings, a new folder
+    out = ROOT / f"runs/reproduce/{name}-{digest:08x}"
+    print(f"{name}: python {RUNS[name]}", flush=True)
+    command = [sys.executable, *RUNS[name].split(), "--out", str(out)]
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "TQDM_DISABLE": "1"}
+    if subprocess.call(command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL):
+        return False
+    keep(name, out)
+    return True
+
+
+def keep(name: str, out: Path) -> None:
+    """Copy what the tables need from a finished run folder."""
+    scores = json.loads((out / "results.json").read_bytes())
+    scores["settings"] = json.loads((out / "config.json").read_bytes())["settings"]
+    if name.startswith(("acdc", "paper")):  # a patient's two frames are not independent cases
+        rows = defaultdict(list)
+        with (out / "cases.csv").open(encoding="utf-8") as file:
+            for row in csv.DictReader(file):
+                if row["split"] == "test":
+                    rows[row["case"].split("_")[0]].append([float(row[key]) for key in FOUR])
+        scores["patients"] = {p: np.mean(rows[p], axis=0).round(3).tolist() for p in sorted(rows)}
+    SCORES.mkdir(exist_ok=True)
+    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
+    (SCORES / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+
+def finished() -> Scores:
+    found: Scores = defaultdict(list)
+    for name in RUNS:
+        if scores := stored(name):
+            found[name.rsplit("-", 1)[0]].append(scores)
+    return found
+
+
+# Tables ------------------------------------------------------------------------------------------
+
+
+def cell(values: list[float], digits: int = 2) -> str:
+    """The mean and, of several seeds, the standard deviation."""
+    spread = f" ± {np.std(values, ddof=1):.{digits}f}" if len(values) > 1 else ""
+    return f"{np.mean(values):.{digits}f}{spread}" if values else ""
+
+
+def of(runs: list[dict[str, Any]], split: str, key: str = "dice") -> str:
+    return cell([one[split][key] for one in runs])
+
+
+def seeds(runs: list[dict[str, Any]]) -> str:
+    return str(len(runs) or "not run")
+
+
+def minutes(runs: list[dict[str, Any]]) -> str:
+    """With what they were spent on."""
+    if not runs:
+        return ""
+    device, threads = runs[0]["device"], runs[0]["threads"]
+    where = f"{threads} thread{'s' * (threads > 1)}" if device == "cpu" else device
+    return f"{np.mean([one['seconds'] for one in runs]) / 60:.1f}, {where}"
+
+
+def acdc(found: Scores) -> Table:
+    scores = ["Dice %", "Published", "Jaccard %", "95HD", "ASD"]
+    yield ["Labels", "Method", "Preset", "Seeds", *scores, "Minutes"]
+    for percent, published in PUBLISHED.items():
+        for prefix, preset in (("acdc", "`fast`"), ("paper", "`paper`")):
+            for (method, title), theirs in zip(NAMES.items(), published, strict=True):
+                if f"{prefix}{percent}-{method}-0" in RUNS:
+                    runs = found[f"{prefix}{percent}-{method}"]
+                    dice, *rest = (of(runs, "test", key) for key in FOUR)
+                    scores = [dice, f"{theirs:.2f}", *rest]
+                    yield [f"{percent}%", title, preset, seeds(runs), *scores, minutes(runs)]
+
+
+def pairs(found: Scores) -> dict[str, dict[str, np.ndarray]]:
+    """BCP's and SADT's scores, (patients, 4), of seed 0, wherever both have run."""
+    return {
+        f"{percent}%, {preset}": {
+            NAMES[method]: np.array([*runs[0]["patients"].values()]) for method, runs in two.items()
+        }
+        for percent in PUBLISHED
+        for prefix, preset in (("acdc", "fast"), ("paper", "paper"))
+        for two in [{method: found[f"{prefix}{percent}-{method}"] for method in ("bcp", "sadt")}]
+        if all(two.values())
+    }
+
+
+def t_test(found: Scores) -> Table:
+    yield ["SADT less BCP", "Dice %", "Jaccard %", "95HD", "ASD"]
+    for title, two in pairs(found).items():
+        gains = (two["SADT"] - two["BCP"]).mean(axis=0)
+        p_values = stats.ttest_rel(two["SADT"], two["BCP"]).pvalue
+        yield [title, *(f"{g:+.2f} (p = {p:.2g})" for g, p in zip(gains, p_values, strict=True))]
+    if not pairs(found):
+        yield ["not run", "", "", "", ""]
+
+
+def isic(found: Scores) -> Table:
+    yield ["Method", "Seeds", "Dice %", "Jaccard %", "95HD", "ASD", "Minutes"]
+    for method in ("supervised", "sadt"):
+        runs = found[f"isic-{method}"]
+        yield [NAMES[method], seeds(runs), *(of(runs, "test", key) for key in FOUR), minutes(runs)]
+
+
+def changes(found: Scores, group: dict[str, tuple[str, str]], splits: dict[str, str]) -> Table:
+    yield ["Change", "Flags", "Seeds", *splits.values(), "Minutes"]
+    for name, (title, flags) in {"": ("None", ""), **group}.items():
+        runs = found[f"short-{name}".rstrip("-")]
+        scores = (of(runs, split) for split in splits)
+        yield [title, flags and f"`{flags}`", seeds(runs), *scores, minutes(runs)]
+
+
+def active(found: Scores) -> Table:
+    yield ["Strategy", "Seeds", "40 labels", "140", "240", "Within 1 of `full` at", "Minutes"]
+    full = [one["test"]["dice"] for one in found["active-full"]]
+    titles = {s: f"`{s}`" for s in get_args(dsal.Strategy) if s != "full"}
+    titles |= {name: "`dsal`, {}: `{}`".format(*text.split(": ")) for name, text in WEAK.items()}
+    for name, title in titles.items():
+        runs, curve = found[f"active-{name}"], defaultdict(list)
+        for row in (row for one in runs for row in one["rounds"]):
+            curve[row["labelled"]].append(row["dice"])
+        near = (str(n) for n, dice in curve.items() if np.mean(dice) >= np.mean(full) - 1)
+        reached = next(near, "never") if runs and full else ""
+        yield [
+            title,
+            seeds(runs),
+            *(cell(curve[n]) for n in (40, 140, 240)),
+            reached,
+            minutes(runs),
+        ]
+    runs = found["active-full"]
+    yield ["`full`: all 1,600", seeds(runs), "", "", cell(full), "", minutes(runs)]
+
+
+def page(found: Scores) -> str:
+    """docs/results.md, with each marked table written afresh."""
+    validation = {"val": "Validation Dice %"}
+    tables = {
+        "acdc": acdc(found),
+        "t-test": t_test(found),
+        "isic": isic(found),
+        "ablation": changes(found, ABLATION, validation | {"test": "Test Dice %"}),
+        "recipe": changes(found, RECIPE, validation),
+        "active": active(found),
+    }
+
+    def write(match: re.Match[str]) -> str:
+        head, *rows = tables[match[1]]
+        lines = "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])
+        return f"<!-- {match[1]} -->\n\n{lines}\n<!-- end -->"
+
+    text = PAGE.read_text(encoding="utf-8")
+    return re.sub(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", write, text, flags=re.DOTALL)
+
+
+def draw(found: Scores) -> None:
+    if pairs(found):
+        plots.boxes(ROOT / "docs/boxes.png", pairs(found), [run.COLUMNS[key] for key in FOUR])
+    strategies = {s: found[f"active-{s}"] for s in get_args(dsal.Strategy)}
+    if curves := {s: [one["rounds"] for one in runs] for s, runs in strategies.items() if runs}:
+        plots.label_curves(ROOT / "docs/strategies.png", curves)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("patterns", nargs="*", default=["[!p]*"], metavar="PATTERN")
+    parser.add_argument("--list", action="store_true", help="show the runs, and make none")
+    parser.add_argument("--threads", type=int, default=1, help="for each run [%(default)s]")
+    parser.add_argument("--jobs", type=int, help="runs at once [as many as fill the cores]")
+    arguments = parser.parse_args(argv)
+    if arguments.list:
+        for name, command in RUNS.items():
+            print(f"{name:22}{'done' if stored(name) else 'not run':9}python {command}")
+        return
+    names = dict.fromkeys(n for pattern in arguments.patterns for n in RUNS if fnmatch(n, pattern))
+    if not names:
+        sys.exit("Error: no run has such a name. See --list.")
+    with ThreadPoolExecutor(arguments.jobs or max(1, data.CORES // arguments.threads)) as pool:
+        made = list(pool.map(lambda n: bool(stored(n)) or make(n, arguments.threads), names))
+    found = finished()
+    PAGE.write_text(page(found), encoding="utf-8")
+    draw(found)
+    if failed := [name for name, ok in zip(names, made, strict=True) if not ok]:
+        sys.exit(f"Error: these runs failed: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()
