@@ -13,6 +13,7 @@ an ensemble of dense CRFs, refines the network's own mask for free. Then the net
     Mean-DSC        how well l and m agree with f: low means uncertain
     C(x), t_conf    a case's confidence, and the least that a pseudo-label needs
     K_strong/weak   the cases that each labeller gets in a round
+    psi_u, psi_p    a CRF's cost of one pixel's label, and of two pixels' differing
     D, C, H, W      a case's slices (1 for a picture), classes, height and width
 
     python dsal.py                                  # synthetic hearts, a minute
@@ -130,7 +131,8 @@ def preset(cfg: Config) -> dict[str, Any]:
 
 
 def head_loss(cfg: Config, logits: Tensor, labels: Tensor) -> Tensor:
-    """Eq. 1: L_c = -sum_i log p(y_i = t(x_i) | x_i; W, w^c), as a mean. ISIC uses Dice instead."""
+    """One head's loss, from its logits (B, C, H, W) and the labels (B, H, W)."""
+    # Eq. 1: L_c = -sum_i log p(y_i = t(x_i) | x_i; W, w^c), as a mean. ISIC uses Dice instead.
     # A softmax over two classes is a sigmoid, so this is RSNA's binary cross-entropy too.
     cross_entropy, dice = cross_entropy_and_dice(logits, labels, cfg.dice_per_image)
     losses = {"cross-entropy": cross_entropy, "dice": dice, "both": (cross_entropy + dice) / 2}
@@ -166,7 +168,8 @@ def survey(net: DSUNet, pool: Scans, names: Sequence[str]) -> dict[str, dict[str
     """Each case's Mean-DSC, confidence and mask, from one pass through the network."""
     scores = {}
     for name, logits in each_case(lambda x: torch.stack(net.heads(x), dim=1), pool, names):
-        lower, middle, final = logits.max(dim=2).indices.byte().cpu().numpy().swapaxes(0, 1)
+        masks = logits.max(dim=2).indices.byte().cpu().numpy()  # (D, 3 heads, H, W)
+        lower, middle, final = masks.swapaxes(0, 1)
         C = confidence(logits[:, 2].softmax(dim=1))
         scores[name] = dict(mean_dsc=mean_dsc(lower, middle, final), confidence=C, mask=final)
     return scores

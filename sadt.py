@@ -13,8 +13,11 @@ the student's own, perturbed, must match class by class. Both are running averag
     M_filter      True where a pseudo-label is sure enough to be used
     X_mix         a labelled box in a labelled image
     X_in, X_out   an unlabelled box in a labelled image, and the reverse
+    beta_t        the share of the pixels that M_filter drops at step t
     Q             the student's logits
+    f, f_teacher  a pixel's embedding by the student, and by Teacher 2 (the paper's f~)
     B, C, H, W    images, classes, height and width
+    N, P, D       patches, pixels in a patch, and channels
 
     python sadt.py                                            # synthetic hearts, a minute
     python sadt.py --data acdc --ratio 0.05                   # the paper's protocol, for a GPU
@@ -56,6 +59,7 @@ class Config(Settings):
     """Train SADT, or a baseline, on a few labelled images and many unlabelled ones."""
 
     # The defaults are the `paper` preset on ACDC. In brackets: where each value comes from.
+    # What is marked "ours" and is False serves `fast` alone: skip it on a first reading.
     method: Literal["sadt", "bcp", "supervised"] = "sadt"  # the baselines only change settings
     ratio: Share = 0.1  # share of the training cases that keep their labels; 1 for a folder
     width: Positive = 16  # channels of the U-Net's first level (BCP)
@@ -185,16 +189,21 @@ def entropy(probs: Tensor) -> Tensor:
     return -(probs * probs.clamp(min=1e-30).log()).sum(dim=1)
 
 
-def entropy_filter(probs: Tensor, beta_t: float, per_class: bool = False) -> Tensor:
+def entropy_filter(probs: Tensor, beta_t: float) -> Tensor:
     """M_filter (B, H, W): drop the share beta_t of the pixels that Teacher 1 is least sure of."""
     H = entropy(probs)
     # Departure: the text's "beta_t-th percentile" would keep nothing once beta_t reaches 0.
-    if not per_class:
-        eta = H.flatten().topk(min(round(beta_t * H.numel()) + 1, H.numel()), sorted=False)[0].min()
-        return H <= eta
-    # Ours. A heart is a few percent of the pixels, and the least sure: one eta drops most of it.
-    # The background stays whole, as its doubtful pixels are what holds false positives down.
-    Y_hat = probs.max(dim=1).indices
+    dropped = min(round(beta_t * H.numel()), H.numel() - 1)
+    eta = H.flatten().topk(dropped + 1, sorted=False).values.min()
+    return H <= eta
+
+
+def entropy_filter_per_class(probs: Tensor, beta_t: float) -> Tensor:
+    """Ours. A heart is a few percent of the pixels, and the least sure: one eta drops most of it.
+
+    The background stays whole, as its doubtful pixels are what holds false positives down.
+    """
+    H, Y_hat = entropy(probs), probs.max(dim=1).indices  # (B, H, W)
     foreground = torch.arange(1, probs.shape[1], device=probs.device)
     by_class = torch.where(Y_hat.flatten() == foreground[:, None], H.flatten(), torch.nan)
     etas = by_class.nanquantile(1 - beta_t, dim=1, interpolation="higher")  # (C - 1,)
@@ -204,7 +213,7 @@ def entropy_filter(probs: Tensor, beta_t: float, per_class: bool = False) -> Ten
 def bidirectional(labelled: Tensor, unlabelled: Tensor, M_cut: Tensor) -> Tensor:
     """Eq. 1 on images, Eq. 2 on labels. The "in" half of the result comes first, then "out"."""
     (i, j), (p, q) = labelled.chunk(2), unlabelled.chunk(2)
-    # X_in = X_j M_cut + X_p (1 - M_cut);  X_out = X_q M_cut + X_i (1 - M_cut)
+    # Eq. 1: X_in = X_j M_cut + X_p (1 - M_cut);  X_out = X_q M_cut + X_i (1 - M_cut)
     return torch.cat([paste(j, p, M_cut), paste(q, i, M_cut)])
 
 
@@ -220,24 +229,28 @@ class Mixed(NamedTuple):
 @torch.no_grad()
 def mix(cfg: Config, teacher1: nn.Module, X_l: Tensor, Y_l: Tensor, X_u: Tensor, t: int) -> Mixed:
     """Pseudo-label the unlabelled images, filter, and copy-paste both ways (Fig. 2)."""
-    probs = teacher1(X_u).softmax(dim=1)
-    Y_hat = probs.max(dim=1).indices.to(Y_l.dtype)
+    # p = f(X_u; theta_t1), and Y_hat = argmax p
+    probs = teacher1(X_u).softmax(dim=1)  # (B, C, H, W)
+    Y_hat = probs.max(dim=1).indices.to(Y_l.dtype)  # (B, H, W)
     if cfg.largest_component:  # from BCP; not in SADT's text
         Y_hat = data.largest_components(Y_hat, classes=probs.shape[1])
     Y_kept = Y_hat
-    if beta_t := cfg.beta_0 * (1 - t / max(1, cfg.steps)):
-        M_filter = entropy_filter(probs, beta_t, cfg.filter_per_class)
+    beta_t = cfg.beta_0 * (1 - t / max(1, cfg.steps))
+    if beta_t:
+        rule = entropy_filter_per_class if cfg.filter_per_class else entropy_filter
+        M_filter = rule(probs, beta_t)
         # Departure: Eq. 2 multiplies by M_filter, which would call a filtered pixel background.
         Y_kept = Y_hat.masked_fill(~M_filter, IGNORE)
     M_cut = cut_mask(X_l, cfg.box)
     X = bidirectional(X_l, X_u, M_cut)  # Eq. 1
-    Y = bidirectional(Y_l, Y_kept, M_cut)  # Eq. 2
+    # Eq. 2: Y_in = Y_j M_cut + Y_hat_p (1 - M_cut) M_filter, and Y_out likewise
+    Y = bidirectional(Y_l, Y_kept, M_cut)
     return Mixed(X, Y, M_cut, Y_hat, Y_kept, probs)
 
 
 def partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Tensor:
     """L_part = L_in + L_out. M_filter is already in Y, whose IGNORE pixels L_seg leaves out."""
-    (Q_in, Q_out), (Y_in, Y_out) = Q.chunk(2), Y.chunk(2)
+    (Q_in, Q_out), (Y_in, Y_out) = Q.chunk(2), Y.chunk(2)  # (B/2, C, H, W) and (B/2, H, W)
     # Eq. 3: L_in = L_seg(Q_in, Y_in) M_cut + alpha L_seg(Q_in, Y_in) (1 - M_cut) M_filter
     L_in = seg_loss(Q_in, Y_in, M_cut) + alpha * seg_loss(Q_in, Y_in, ~M_cut)
     # Eq. 4: L_out = L_seg(Q_out, Y_out) (1 - M_cut) + alpha L_seg(Q_out, Y_out) M_cut M_filter
@@ -300,9 +313,9 @@ def dsscl_loss(
 ) -> Tensor:
     """L_contra = lambda_d L_contra_d + lambda_s L_contra_s."""
     losses = []
-    for space, weight in enumerate([cfg.lambda_d, cfg.lambda_s]):
+    for space, weight in enumerate([cfg.lambda_d, cfg.lambda_s]):  # deep, then shallow
         stride = Y.shape[-1] // maps[space].shape[-1]
-        labels = Y[:, stride // 2 :: stride, stride // 2 :: stride]
+        labels = Y[:, stride // 2 :: stride, stride // 2 :: stride]  # at the map's size
         pair = [maps[space], teacher_maps[space]]
         f, f_teacher, labels = sample_patches(pair, labels, cfg.patch, cfg.patches)
         # A projector sees one pixel at a time, so only the sampled patches need go through it.
@@ -359,7 +372,7 @@ def total_loss(
         pairs += labelled_inputs("labelled+mix", X_l[some], Y_l[some], mixed.M_cut)
     X, Y = (torch.cat(batches) for batches in zip(*pairs, strict=True))
     # Eq. 5: Q = f(X; theta_s), of X_in and X_out (the first B), then X_l and X_mix
-    Q, *maps = student.unet.features(data.jitter(X, cfg.jitter))
+    Q, *maps = student.unet.features(data.jitter(X, cfg.jitter))  # maps: deep, then shallow
 
     part = pooled_partial_loss if cfg.pool_regions else partial_loss
     L = {"L_part": part(Q[:B], Y[:B], mixed.M_cut, cfg.alpha)}
@@ -377,6 +390,7 @@ def total_loss(
 
 
 def make_optimizer(cfg: Config, net: nn.Module) -> torch.optim.Optimizer:
+    """SGD (Sec. 4.3), or a short recipe's."""
     if cfg.optimizer == "muon":
         return Muon(net, cfg.weight_decay)
     if cfg.optimizer == "adamw":
@@ -421,6 +435,9 @@ def self_train(cfg: Config, run: Run, student: Network) -> None:
         run.log_shares(predicted=mixed.Y_hat, kept=mixed.Y_kept)
         if t == 0:
             plots.sadt_step(run.out, X_u, entropy(mixed.probs), *mixed[:-1])
+
+
+# The command: nothing below is method ------------------------------------------------------------
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -465,8 +465,8 @@ def test_sadt_entropy_filter_drops_the_least_sure():
     H = -(probs * probs.log()).sum(dim=1)
     kept = sadt.entropy_filter(probs, 0.2)
     assert kept.sum() == 160 and H[kept].max() < H[~kept].min()
-    assert sadt.entropy_filter(probs, 0).all() and sadt.entropy_filter(probs, 0, True).all()
-    kept = sadt.entropy_filter(probs, 0.2, per_class=True)
+    assert sadt.entropy_filter(probs, 0).all() and sadt.entropy_filter_per_class(probs, 0).all()
+    kept = sadt.entropy_filter_per_class(probs, 0.2)
     assert kept[probs.argmax(dim=1) == 0].all()
     for c in (1, 2):
         assert kept[probs.argmax(dim=1) == c].float().mean() == pytest.approx(0.8, abs=0.03)

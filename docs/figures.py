@@ -34,16 +34,9 @@ def hearts(count: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 def filters(X: torch.Tensor, probs: torch.Tensor) -> None:
     Y_hat, H = probs.argmax(dim=1).byte(), sadt.entropy(probs)
-    settings = {
-        "beta_t = 20%": (0.2, False),
-        "beta_t = 10%": (0.1, False),
-        "beta_t = 2%": (0.02, False),
-        "20% of each class": (0.2, True),
-    }
-    kept = {
-        title: Y_hat.masked_fill(~sadt.entropy_filter(probs, *setting), IGNORE)
-        for title, setting in settings.items()
-    }
+    masks = {f"beta_t = {beta:.0%}": sadt.entropy_filter(probs, beta) for beta in (0.2, 0.1, 0.02)}
+    masks["20% of each class"] = sadt.entropy_filter_per_class(probs, 0.2)
+    kept = {title: Y_hat.masked_fill(~M_filter, IGNORE) for title, M_filter in masks.items()}
     rows = [
         {"pseudo-labels": painted(X[n], Y_hat[n]), "entropy": H[n].numpy()}
         | {title: painted(X[n], Y[n]) for title, Y in kept.items()}
