@@ -71,6 +71,13 @@ RECIPE = {
     "views": ("One view at test time", "--no-views"),
     "region": ("Every region kept", "--no-one-region"),
 }
+ISIC_SHORT = "--pretrain-steps 300 --steps"
+ISIC = {
+    "supervised": ("Labelled only", f"--preset fast --method supervised{SAME_TIME['supervised']}"),
+    "sadt": ("SADT", "--preset fast"),
+    "short": ("SADT, short", f"--preset fast {ISIC_SHORT} 1200"),
+    "shrunk": ("`paper`, cut to that time", f"--size 80 --batch 12 --ema 0.99 {ISIC_SHORT} 700"),
+}
 ACTIVE = "dsal.py --data isic2017 --preset fast --rounds 10"  # from 40 labels to 240, or 15%
 WEAK = {
     "strong": "no pseudo-labels: --k-weak 0",
@@ -88,9 +95,8 @@ def experiments() -> Iterator[tuple[str, str, int]]:
             yield f"acdc{percent}-{method}", f"{command} --preset fast{steps}", seeds
             if method != "supervised":
                 yield f"paper{percent}-{method}", command, 1
-    for method in ("supervised", "sadt"):
-        command = f"sadt.py --data isic2017 --ratio 0.05 --method {method} --preset fast"
-        yield f"isic-{method}", command + SAME_TIME[method], 1
+    for name, (_, flags) in ISIC.items():
+        yield f"isic-{name}", f"sadt.py --data isic2017 --ratio 0.05 {flags}", 1
     yield "short", SHORT, 3
     for name, (_, flags) in (ABLATION | RECIPE).items():
         yield f"short-{name}", f"{SHORT} {flags}", 1
@@ -224,10 +230,11 @@ def t_test(found: Scores) -> Table:
 
 
 def isic(found: Scores) -> Table:
-    yield ["Method", "Seeds", "Dice %", "Jaccard %", "95HD", "ASD", "Minutes"]
-    for method in ("supervised", "sadt"):
-        runs = found[f"isic-{method}"]
-        yield [NAMES[method], seeds(runs), *(of(runs, "test", key) for key in FOUR), minutes(runs)]
+    yield ["Method", "Flags", "Seeds", "Dice %", "Jaccard %", "95HD", "ASD", "Minutes"]
+    for name, (title, flags) in ISIC.items():
+        runs = found[f"isic-{name}"]
+        scores = (of(runs, "test", key) for key in FOUR)
+        yield [title, f"`{flags}`", seeds(runs), *scores, minutes(runs)]
 
 
 def changes(found: Scores, group: dict[str, tuple[str, str]], splits: dict[str, str]) -> Table:
