@@ -76,7 +76,7 @@ ISIC = {
     "supervised": ("Labelled only", f"--preset fast --method supervised{SAME_TIME['supervised']}"),
     "sadt": ("SADT", "--preset fast"),
     "short": ("SADT, short", f"--preset fast {ISIC_SHORT} 1200"),
-    "shrunk": ("`paper`, cut to that time", f"--size 80 --batch 12 --ema 0.99 {ISIC_SHORT} 700"),
+    "shrunk": ("`paper`, cut to that time", f"--size 80 --batch 12 --ema 0.99 {ISIC_SHORT} 1450"),
 }
 ACTIVE = "dsal.py --data isic2017 --preset fast --rounds 10"  # from 40 labels to 240, or 15%
 WEAK = {
