@@ -1,5 +1,6 @@
 """Every test. They need no data set: each makes its own tensors and files."""
 
+import collections
 import copy
 import csv
 import dataclasses
@@ -1087,6 +1088,17 @@ def test_the_tables_in_the_docs_are_the_stored_scores_under_todays_presets():
     found = reproduce.finished()
     assert sum(map(len, found.values())) == len(list(reproduce.SCORES.glob("*.json"))) > 0
     assert reproduce.page(found) == reproduce.PAGE.read_text(encoding="utf-8")
+
+
+def test_the_t_test_and_its_figures_pair_the_patients():
+    bcp = np.random.default_rng(0).uniform(1, 90, (3, 4))
+    found = collections.defaultdict(list)
+    for method, scores in dict(bcp=bcp, sadt=bcp + [[1], [2], [3]]).items():
+        found[f"acdc5-{method}"] = [{"patients": dict(enumerate(scores.tolist()))}]
+    # Gains of 1, 2 and 3: t = 2 sqrt(3), and with two degrees of freedom p = 1 - t / sqrt(2 + t^2).
+    assert list(reproduce.t_test(found))[1:] == [["5%, fast", *["+2.00 (p = 0.074)"] * 4]]
+    plots.boxes(Path("boxes.png"), reproduce.pairs(found), reproduce.FOUR)
+    assert np.std(Image.open("boxes.png")) > 5
 
 
 def test_reproduce_skips_what_is_done_unless_its_settings_changed(monkeypatch):
