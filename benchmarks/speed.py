@@ -1,6 +1,6 @@
 """Time each step and stage beside a plain baseline. docs/speed.md has the figures.
 
-    python benchmarks/speed.py                  # on the best device; about 7 minutes on 2 cores
+    python benchmarks/speed.py                  # on the best device; about 8 minutes on 2 cores
     python benchmarks/speed.py --device cuda    # only what runs on the GPU; --compile adds a column
 
 "Plain" is this same code with its speed work undone by `make_plain`. Each variant and size runs in
@@ -214,7 +214,7 @@ def measure(
         timed(lambda: data.load(splits, (224, 224), "min-max", False, one.device), count),
     )
     cfg, one = start(sadt, "--data", str(folder))
-    run.save_model(unet.UNet(3, 2), one.encoding, one.out / "model.pt")
+    run.save_model(unet.UNet(3, 2, fold=cfg.fold), one.encoding, one.out / "model.pt")
     cfg.predict = str(folder)
     yield "prediction, a JPEG", timed(lambda: run.predict(cfg), count)
 
