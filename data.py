@@ -288,6 +288,22 @@ class Scans:
     def of(self, names: Iterable[str]) -> Tensor:
         return torch.cat([self.images[:0], *(self.images[self.rows[name]] for name in names)])
 
+    def resized(self, size: tuple[int, int]) -> "Scans":
+        images = self.images.new_empty(*self.images.shape[:2], *size)
+        for small, large in zip(images.split(64), self.images.split(64), strict=True):
+            small[:] = F.interpolate(large.float(), size, mode="bilinear")
+        labels = {
+            name: F.interpolate(planes[None].float(), size, mode="nearest-exact")[0].byte()
+            for name, planes in self.labels.items()
+        }
+        return Scans(self.cases, self.rows, images, labels)
+
+
+def scaled(size: tuple[int, int], scale: float) -> tuple[int, int]:
+    """The nearest size that the networks take."""
+    height, width = (max(32, 16 * round(side * scale / 16)) for side in size)
+    return height, width
+
 
 def load(
     splits: Splits, size: tuple[int, int], norm: str, grey: bool, device: torch.device,

@@ -32,6 +32,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 from torch import Tensor, nn
+from torch.optim import Adam
 
 import data
 import plots
@@ -39,6 +40,7 @@ from data import Scans
 from metrics import cross_entropy_and_dice, mean_dice
 from run import (
     Count,
+    Muon,
     Oracle,
     Positive,
     Run,
@@ -83,6 +85,7 @@ class Config(Settings):
     crf_rounds: Count = 3  # of greedy re-centring, at most (ours)
     width: Positive = 32  # channels of the U-Net's first level (the authors' code)
     batch_norm: bool = False  # (the authors' code has none)
+    smooth_heads: bool = False  # enlarge heads l and m bilinearly, not in blocks (ours)
     loss: Literal["dice", "cross-entropy", "both"] = "dice"  # each head's loss, L_c
     dice_per_image: bool = False  # so a small lesion weighs as much as a large one (ours)
     alpha_l: Weight = 0.1  # weight of the lower head in Eq. 2
@@ -93,7 +96,8 @@ class Config(Settings):
     round_epochs: Count | None = None  # of fine-tuning in each round
     steps: Count | None = None  # steps on L_0, in place of --epochs (ours)
     round_steps: Count | None = None  # steps in each round, in place of --round-epochs (ours)
-    lr: Weight = 1e-5  # Adam's learning rate at the start of each round
+    optimizer: Literal["adam", "muon"] = "adam"  # muon learns in fewer steps (ours)
+    lr: Weight = 1e-5  # the learning rate at the start of each round
     lr_end: Share = 1.0  # and at its end, as a share of that
     patience: Count = 0  # end a round after so many epochs with no lower validation loss; 0: never
     lr_patience: Count = 0  # divide the rate by 10 after so many, at most twice; 0: never
@@ -109,14 +113,17 @@ def preset(cfg: Config) -> dict[str, Any]:
         values |= dict(batch=2, epochs=150, round_epochs=150, lr=1e-4, patience=30, lr_patience=25)
     if cfg.preset != "paper":  # our recipe for short runs; docs/dsal.md gives the reasons
         values |= dict(size=(128, 128), grey=False, norm="z-score", width=16, batch_norm=True)
-        values |= dict(flips="auto", rotate=20.0, zoom=0.1, batch=8, lr=1e-3, lr_end=0.02)
+        values |= dict(flips="auto", rotate=20.0, zoom=0.1, batch=8, smooth_heads=True)
+        values |= dict(optimizer="muon", lr=2e-3, lr_end=0.02)
         values |= dict(loss="both", dice_per_image=cfg.data != "acdc")
         values |= dict(epochs=None, round_epochs=None, steps=2000, round_steps=400)
         values |= dict(patience=0, lr_patience=0, query_empty=True, k_strong=10, k_weak=10)
         if cfg.data in data.ISIC_FOLDERS:
             values |= dict(size=(96, 128), initial=40, k_strong=20, k_weak=20)
+            values |= dict(steps=600, round_steps=200)
     if cfg.preset == "demo":
-        values |= dict(size=(64, 64), width=8, steps=600, round_steps=300, lr=5e-3)
+        values |= dict(size=(64, 64), width=8, steps=600, round_steps=300)
+        values |= dict(optimizer="adam", lr=5e-3, smooth_heads=False)
         values |= dict(rounds=4, k_strong=10, k_weak=10, weak_from=2, crf_trials=20)
         if cfg.data == "synthetic":
             values |= dict(initial=20)
@@ -164,10 +171,13 @@ def confidence_threshold(scores: Sequence[float], bins: int) -> float:
     return min(scores) + (bins - 1) / bins * (max(scores) - min(scores))
 
 
-def survey(net: DSUNet, pool: Scans, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+def survey(
+    cfg: Config, net: DSUNet, pool: Scans, names: Sequence[str]
+) -> dict[str, dict[str, Any]]:
     """Each case's Mean-DSC, confidence and mask, from one pass through the network."""
     scores = {}
-    for name, logits in each_case(lambda x: torch.stack(net.heads(x), dim=1), pool, names):
+    outputs = each_case(lambda x: torch.stack(net.heads(x, cfg.smooth_heads), 1), pool, names)
+    for name, logits in outputs:
         masks = logits.max(dim=2).indices.byte().cpu().numpy()  # (D, 3 heads, H, W)
         lower, middle, final = masks.swapaxes(0, 1)
         C = confidence(logits[:, 2].softmax(dim=1))
@@ -287,7 +297,7 @@ def crf_inputs(
 def fit_weak_labeller(cfg: Config, nets: Committee, val: Scans) -> list[CRF]:
     """The search sees validation alone: labels already paid for, on images never trained on."""
     # Ours: only the more certain half, since only certain cases will come to the weak labeller.
-    scores = survey(nets.members[0], val, list(val.cases))
+    scores = survey(cfg, nets.members[0], val, list(val.cases))
     ranked = sorted(scores, key=lambda name: -scores[name]["mean_dsc"] * scores[name]["mask"].any())
     names = ranked[: max(4, len(ranked) // 2)]
     images, P = crf_inputs(nets, val, names)
@@ -322,7 +332,8 @@ def train(cfg: Config, run: Run, nets: Committee, t: int, labels: dict[str, Tens
     """Round t's training, on L_0 and on the pool's cases that have `labels`."""
     slices = run.train_on(labels)
     count, epoch = schedule(cfg, t, slices), math.ceil(slices / cfg.batch)
-    optimizer = torch.optim.Adam(nets.train().parameters(), fused=True)
+    nets.train()
+    optimizer = Muon(nets, 0.01) if cfg.optimizer == "muon" else Adam(nets.parameters(), fused=True)
 
     def merit() -> float:
         """Minus the validation loss."""
@@ -337,7 +348,8 @@ def train(cfg: Config, run: Run, nets: Committee, t: int, labels: dict[str, Tens
         losses = []
         for net in nets.members:  # the members of an ensemble share nothing, not even a batch
             images, targets = run.batch("labelled", cfg.batch)
-            losses.append(deep_loss(cfg, net.heads(data.jitter(images, cfg.jitter)), targets))
+            heads = net.heads(data.jitter(images, cfg.jitter), cfg.smooth_heads)
+            losses.append(deep_loss(cfg, heads, targets))
         lr = learning_rate(cfg, step / count, run.merits)
         run.descend(optimizer, lr, L=torch.stack(losses).sum())
     nets.eval()
@@ -354,7 +366,7 @@ def query(cfg: Config, nets: Committee, oracle: Oracle) -> Query:
     names = oracle.unlabelled()
     if cfg.strategy != "dsal":
         return baseline_query(cfg, nets, oracle.pool, names)
-    scores = survey(nets.members[0], oracle.pool, names)
+    scores = survey(cfg, nets.members[0], oracle.pool, names)
     chosen = select(cfg, scores, cfg.query_empty and oracle.all_have_foreground())
     return chosen | {"scores": oracle.graded(scores)}
 
@@ -452,9 +464,10 @@ def baseline_query(cfg: Config, nets: Committee, pool: Scans, names: list[str]) 
 
 
 @torch.no_grad()
-def all_masks(net: DSUNet, image: Tensor, crfs: Sequence[CRF]) -> list[np.ndarray]:
+def all_masks(cfg: Config, net: DSUNet, image: Tensor, crfs: Sequence[CRF]) -> list[np.ndarray]:
     """For a figure: one slice's mask from each head, then from the weak labeller."""
-    P_l, P_m, P_f = (logits.softmax(dim=1).cpu().numpy() for logits in net.heads(image[None]))
+    heads = net.heads(image[None], cfg.smooth_heads)
+    P_l, P_m, P_f = (logits.softmax(dim=1).cpu().numpy() for logits in heads)
     refined = [majority_vote(opinions(image[None].cpu().numpy(), P_f, crfs))[0]] if crfs else []
     return [P[0].argmax(axis=0) for P in (P_l, P_m, P_f)] + refined
 
@@ -482,7 +495,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         crfs = run.recall("CRF search") or []
         plots.dsal_rounds(run.out, oracle.rounds, oracle.queries, cfg.bins)
         examples = run.examples(nets)
-        masks = [all_masks(nets.members[0], image, crfs) for _, image, _, _ in examples]
+        masks = [all_masks(cfg, nets.members[0], image, crfs) for _, image, _, _ in examples]
         plots.dsal_heads(run.out, examples, masks)
         plots.summary(run.out, examples)
         run.finish(nets, oracle.slices(), not oracle.waiting, rounds=oracle.rounds, crfs=crfs)

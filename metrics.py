@@ -126,3 +126,10 @@ def _surface(mask: np.ndarray) -> np.ndarray:
         inner[:-1] &= whole[1:]
         inner[0] = inner[-1] = False
     return mask & ~inside
+
+
+def rank_correlation(x: list[float], y: list[float]) -> float | None:
+    """Spearman's, which a constant series does not have."""
+    from scipy.stats import spearmanr  # slow to import, and SADT never needs it
+
+    return float(spearmanr(x, y).statistic) if len(set(x)) > 1 and len(set(y)) > 1 else None

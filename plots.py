@@ -216,15 +216,13 @@ def dsal_rounds(
         figure, axes = _grid(1, 1, 4.6, 3.4)
         scatter(axes[0, 0], "mean_dsc", "true_dice")
         title = f"Round {query['round']}"
-        x, y = ([score[key] for score in scores.values()] for key in ("mean_dsc", "true_dice"))
-        if len(set(x)) > 1 and len(set(y)) > 1:
-            ranks = (np.searchsorted(sorted(values), values).tolist() for values in (x, y))
-            title += f": rank correlation {statistics.correlation(*ranks):.2f}"
+        if (correlation := rounds[query["round"]]["correlation_with_dice"]) is not None:
+            title += f": rank correlation {correlation:.2f}"
         axes[0, 0].set(xlabel="Mean-DSC", ylabel="true Dice", title=title)
         axes[0, 0].legend()
         _save(figure, out / "criterion.png")
     figure, axes = _grid(2, 1, 5.2, 2.1)
-    detected = [score["confidence"] for score in scores.values() if not score["empty"]]
+    detected = [score["confidence"] for score in scores.values() if score["area"]]
     axes[0, 0].hist(detected, bins, color="#bbbbbb", edgecolor="white")
     axes[0, 0].set(
         ylabel="cases with a detection", title=f"Round {query['round']} (dashed: t_conf)"

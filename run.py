@@ -280,7 +280,7 @@ class Muon(torch.optim.AdamW):
     def __init__(self, net: nn.Module, weight_decay: float) -> None:
         super().__init__(net.parameters(), weight_decay=weight_decay, fused=True)
         self.kernels = [
-            (weight, torch.bfloat16 if trunk.use_bfloat16 else torch.float32)
+            weight
             for trunk in net.modules()
             if isinstance(trunk, unet.Trunk)
             for weight in list(trunk.parameters())[1:]  # the first layer's inputs are raw pixels
@@ -290,19 +290,23 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         lr, decay = self.RATE * self.param_groups[0]["lr"], self.defaults["weight_decay"]
-        for weight, precision in self.kernels:
+        for weight in self.kernels:
             grad, weight.grad = weight.grad, None  # so AdamW passes it over
             assert grad is not None
             if not self.state[weight]:
                 self.state[weight] = {"momentum": torch.zeros_like(weight), "step": torch.zeros(())}
             nesterov = grad.lerp_(self.state[weight]["momentum"].lerp_(grad, 0.1), 0.9)
             rows = weight.permute(0, 2, 3, 1)  # channels last, as it lies in memory
-            X = nesterov.permute(0, 2, 3, 1).flatten(1).to(precision)
-            X = X / (X.norm() + 1e-7)
-            for _ in range(4):  # Newton-Schulz: X = a X + (b A + c A^2) X
-                A = X @ X.T
-                X = X.addmm(A.addmm(A, A, beta=-4.775, alpha=2.0315), X, beta=3.4445)
-            rows.mul_(1 - lr * decay).sub_(X.view(rows.shape), alpha=lr)
+            X = F.normalize(nesterov.permute(0, 2, 3, 1).flatten(), dim=0).view(len(rows), -1)
+            # Newton-Schulz takes X to P X, where P = a + b A + c A^2 and A = X X^T. As X is up to
+            # 18 times as wide as A, it is cheaper to gather the P's, and apply them once.
+            A = X @ X.T
+            product = one = torch.eye(len(X), device=X.device)
+            for i in range(4):
+                P = A.addmm(A, A, beta=-4.775, alpha=2.0315).add_(one, alpha=3.4445)
+                product = P @ product if i else P
+                A = P @ A @ P if i < 3 else A
+            rows.mul_(1 - lr * decay).sub_((product @ X).view(rows.shape), alpha=lr)
         super().step()
 
 
@@ -408,6 +412,11 @@ def enlarge(slices: Iterable[Tensor], shape: Sequence[int]) -> np.ndarray:
     return result
 
 
+def to_mask(slices: Iterable[Tensor], shape: Sequence[int], encoding: Encoding) -> np.ndarray:
+    """A case's final mask, from its `probabilities`."""
+    return encoding.tidy(enlarge(slices, shape))
+
+
 def score_case(
     pred: np.ndarray, truth: np.ndarray, spacing: Sequence[float] | None, classes: int, full: bool
 ) -> Iterator[dict[str, Any]]:
@@ -438,7 +447,7 @@ def evaluate(net: nn.Module, scans: Scans, encoding: Encoding, full: bool) -> li
             spacing = files.measure(case.image).spacing
         else:
             truth, spacing = scans.labels[case.name].cpu().numpy(), None
-        mask = encoding.tidy(enlarge(slices, truth.shape))
+        mask = to_mask(slices, truth.shape, encoding)
         rows = score_case(mask, truth, spacing, len(encoding.legend.values), full)
         return [{"case": case.name, **row} for row in rows]
 
@@ -514,7 +523,7 @@ def predict(cfg: Settings) -> None:
 
     def write(item: tuple[Path, list[Tensor]]) -> Path:
         path, slices = item
-        mask = encoding.tidy(enlarge(slices, shapes[path]))
+        mask = to_mask(slices, shapes[path], encoding)
         return files.write_mask(mask, encoding.legend, path, folder)
 
     scans = data.in_threads(read, paths)
@@ -581,13 +590,10 @@ class Run:
         self.earlier_seconds, self.saved_at = self.state["seconds"], time.monotonic()
         self.planned, self.cost, self.unsaved = 0, 0.0, 0
         self._describe()
-        self.sources: dict[str, tuple[Tensor, Tensor | None]] = {}
+        if "unlabelled" in self.scans and not self.scans["unlabelled"].cases:
+            note("every training case has a label, so they serve as the unlabelled ones too.")
+        self.full_size, self.size = self.scans, cfg.size
         self.train_on({})
-        if unlabelled := self.scans.get("unlabelled"):
-            if not unlabelled.cases:
-                note("every training case has a label, so they serve as the unlabelled ones too.")
-                unlabelled = self.scans["labelled"]
-            self.sources["unlabelled"] = unlabelled.images, None
         keep_freed_memory()
         self._seed("start")
 
@@ -712,14 +718,24 @@ class Run:
         if names := [name for name in extra if name in self.scans["pool"].cases]:
             images = torch.cat([images, self.scans["pool"].of(names)])
             labels += [extra[name].to(self.device) for name in names]
-        self.sources["labelled"] = images, torch.cat(labels)
+        self.labelled = images, torch.cat(labels)
         return len(images)
+
+    def resize(self, scale: float) -> None:
+        """From now on, train and score on images whose sides are this share of --size."""
+        if (size := data.scaled(self.cfg.size, scale)) != self.size:
+            self.size, self.scans = size, self.full_size
+            if self.size != self.cfg.size:
+                self.scans = {name: scans.resized(self.size) for name, scans in self.scans.items()}
+            self.train_on({})
 
     def batch(self, split: str, size: int) -> tuple[Tensor, Tensor]:
         """`size` random slices of a split, augmented, and their labels if it has any."""
-        images, labels = self.sources[split]
+        images, labels = self.labelled
+        if split == "unlabelled" and self.scans[split].cases:
+            images = self.scans[split].images
         rows = data.draw(len(images), size, images.device)
-        chosen = None if labels is None else labels[rows]
+        chosen = labels[rows] if split == "labelled" else None
         return data.augment(images[rows], chosen, self.flips, self.cfg.rotate, self.cfg.zoom)
 
     def plan(self, steps: int, cost: float | None = None) -> None:
@@ -838,9 +854,7 @@ class Run:
         net, examples = self.for_scoring(net), []
         for name in names:
             images, truth = scans.of([name]), scans.labels[name]
-            mask = self.encoding.tidy(
-                enlarge(probabilities(net, images, self.encoding), truth.shape)
-            )
+            mask = to_mask(probabilities(net, images, self.encoding), truth.shape, self.encoding)
             z = len(mask) // 2
             examples.append((name, images[z], truth[z], mask[z]))
         return examples
@@ -860,6 +874,7 @@ class Run:
         cuda = self.device.type == "cuda"
         results["device"] = torch.cuda.get_device_name() if cuda else self.device.type
         results["threads"], results["torch"] = torch.get_num_threads(), str(torch.__version__)
+        results["precision"] = "bfloat16" if self.bfloat16 else "float32"
         _write_json(results, self.out / "results.json")
         report(results, self.out)
 
@@ -910,6 +925,8 @@ class Run:
         scores = validate(net.eval(), self.scans["val"], self.encoding)
         self.state["log"].append(row | scores)
         now["sums"], now["summed"] = {}, 0
+        if now.get("size") != self.size:  # the best weights at another size would not suit this one
+            now |= {"size": self.size, "merits": []}
         if merit:
             now["merits"].append(merit() if callable(merit) else scores["val_dice"])
             if since_best(now["merits"]) == 0:
@@ -987,11 +1004,11 @@ class Oracle:
             assert source, "a person labels files, not synthetic cases"
             depth, *sides = files.measure(source).shape
             slices = probabilities(net, self.pool.of([name]), encoding)
-            mask = encoding.tidy(enlarge(slices, (depth, *sides)))
+            mask = to_mask(slices, (depth, *sides), encoding)
             draft = files.write_mask(mask, encoding.legend, source, folder / "drafts")
             overlay = folder / "overlays" / f"{name}.png"
             size = [max(1, side * (768 if depth == 1 else 256) // max(sides)) for side in sides]
-            small = encoding.tidy(enlarge(slices, (depth, *size)))
+            small = to_mask(slices, (depth, *size), encoding)
             self.draw(overlay, files.read_image(source, size), small)
             rows.append(
                 dict(
@@ -1018,10 +1035,11 @@ class Oracle:
         return metrics.mean_dice(mask, self._masks[name].cpu().numpy())
 
     def graded(self, scores: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """For the figures, once the choice is made: each case's mask gives way to its true Dice."""
+        """For the figures, once the choice is made: a mask gives way to its area and true Dice."""
         return {
             name: {key: value for key, value in score.items() if key != "mask"}
-            | {"empty": not score["mask"].any(), "true_dice": self._true_dice(name, score["mask"])}
+            | {"area": float((score["mask"] > 0).mean())}
+            | {"true_dice": self._true_dice(name, score["mask"])}
             for name, score in scores.items()
         }
 
@@ -1038,7 +1056,8 @@ class Oracle:
             row["search_seconds"] = self.run.state["timings"].get("CRF search", 0.0)
         if scores := query.get("scores"):
             self.queries.append(query | {"round": t, "weak": list(pseudo)})
-            row["no_detection"] = sum(score["empty"] for score in scores.values())
+            row["no_detection"] = sum(not score["area"] for score in scores.values())
+            row |= _worth_of_mean_dsc(scores, query["strong"])
             if pseudo and not self.human:
                 before = [scores[name]["true_dice"] for name in pseudo]
                 after = [
@@ -1048,3 +1067,14 @@ class Oracle:
                 row["pseudo_dice_after_crf"] = 100 * statistics.fmean(after)
         self.rounds.append(row)
         files.write_csv(self.run.out / "rounds.csv", self.rounds)
+
+
+def _worth_of_mean_dsc(scores: dict[str, dict[str, Any]], queried: list[str]) -> dict[str, Any]:
+    """Does it rank the pool by error, or by size? The first needs every case's true Dice."""
+    dsc, area, dice = ([s[k] for s in scores.values()] for k in ("mean_dsc", "area", "true_dice"))
+    row = {"correlation_with_area": metrics.rank_correlation(dsc, area)}
+    if None not in dice:
+        row["correlation_with_dice"] = metrics.rank_correlation(dsc, dice)
+        row["pool_dice"] = 100 * statistics.fmean(dice)
+        row["queried_dice"] = 100 * statistics.fmean(scores[name]["true_dice"] for name in queried)
+    return row

@@ -65,6 +65,7 @@ class Config(Settings):
     width: Positive = 16  # channels of the U-Net's first level (BCP)
     dropout: bool = True  # in the U-Net's encoder (BCP)
     fold: bool = False  # the U-Net works at half size, with 2 x 2 pixels as channels (ours)
+    grow: bool = False  # images start small, and reach --size in stage 2's last quarter (ours)
     batch: Annotated[int, 4, 4096] = 24  # half labelled, half not; a multiple of 4 (Sec. 4.3)
     pretrain_steps: Count = 10_000  # of stage 1 (Sec. 4.3)
     steps: Count = 30_000  # T, of stage 2 (Sec. 4.3)
@@ -106,6 +107,8 @@ def preset(cfg: Config) -> dict[str, Any]:
         values |= dict(pool_regions=True, one_pair=True, patch=8, patches=8)
         values |= dict(lambda_sup=0.5, lambda_d=0.25, lambda_s=0.25)
         values |= dict(views=True, one_region=cfg.data == "acdc")
+    if cfg.preset == "fast" and cfg.data == "acdc":  # the myocardium is a few pixels thick
+        values |= dict(size=(224, 224), grow=True)
     if cfg.preset == "demo":
         values |= dict(size=(64, 64), fold=False, width=8, pretrain_steps=300, steps=900, ema=0.98)
     if cfg.method == "bcp":
@@ -264,9 +267,10 @@ def pooled_partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Te
     Around the box, a class is often only a few wrong pseudo-labels. Dice ignores size, so taken
     there alone it drives the student hard towards them.
     """
-    yes = torch.ones_like(Y, dtype=torch.bool)
-    labelled = bidirectional(yes, ~yes, M_cut)
-    return 2 * (seg_loss(Q, Y, labelled) + alpha * seg_loss(Q, Y, ~labelled))
+    (Q_in, Q_out), (Y_in, Y_out) = Q.chunk(2), Y.chunk(2)
+    labelled = seg_loss(paste(Q_in, Q_out, M_cut), paste(Y_in, Y_out, M_cut))  # swap the boxes back
+    unlabelled = seg_loss(paste(Q_out, Q_in, M_cut), paste(Y_out, Y_in, M_cut))
+    return 2 * (labelled + alpha * unlabelled)
 
 
 # Sec. 3.3: deep-shallow spatial contrastive learning ---------------------------------------------
@@ -403,9 +407,16 @@ def learning_rate(cfg: Config, progress: float) -> float:
     return float(cfg.lr * (cfg.lr_end + (1 - cfg.lr_end) * (1 - progress) ** 0.9))
 
 
+def image_scale(cfg: Config, t: int) -> float:
+    """Ours: with `grow`, stage 2's quarters see 4/7, 5/7, 6/7 and the whole of each side."""
+    quarters_left = 4 * max(0, cfg.steps - 1 - t) // max(1, cfg.steps)
+    return 1 - quarters_left / 7 if cfg.grow else 1
+
+
 def pretrain(cfg: Config, run: Run, unet: UNet) -> None:
     """Stage 1: labelled images alone. `unet` ends with its best weights on validation."""
     optimizer = make_optimizer(cfg, unet)
+    run.resize(image_scale(cfg, 0))
     for t in run.steps("pre-training", cfg.pretrain_steps, unet, [unet, optimizer]):
         X_l, Y_l = run.batch("labelled", cfg.batch // 2)
         L_pre = pretrain_loss(cfg, unet, X_l, Y_l)
@@ -422,6 +433,7 @@ def self_train(cfg: Config, run: Run, student: Network) -> None:
     parts = (student, teacher1, teacher2, optimizer)
     for t in run.steps("self-training", cfg.steps, student.unet, parts):
         lr = learning_rate(cfg, t / cfg.steps)
+        run.resize(image_scale(cfg, t))
         X_l, Y_l = run.batch("labelled", cfg.batch // 2)
         if cfg.method == "supervised":  # stage 1 goes on, so that all methods take as many steps
             run.descend(optimizer, lr, L_sup=pretrain_loss(cfg, student.unet, X_l, Y_l))
@@ -435,6 +447,7 @@ def self_train(cfg: Config, run: Run, student: Network) -> None:
         run.log_shares(predicted=mixed.Y_hat, kept=mixed.Y_kept)
         if t == 0:
             plots.sadt_step(run.out, X_u, entropy(mixed.probs), *mixed[:-1])
+    run.resize(1)
 
 
 # The command: nothing below is method ------------------------------------------------------------
@@ -447,11 +460,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             return predict(cfg)
         if cfg.batch % 4:
             raise data.InputError("--batch must be a multiple of 4, to split into i, j, p and q.")
-        if cfg.fold and cfg.pretrain_on == "mix" and (cfg.batch, *cfg.size) == (4, 32, 32):
+        first_size = data.scaled(cfg.size, image_scale(cfg, 0))
+        if cfg.fold and cfg.pretrain_on == "mix" and (cfg.batch, *first_size) == (4, 32, 32):
             raise data.InputError("BatchNorm would see a single value. Raise --size or --batch.")
         splits = data.semi_supervised(cfg.data, find(cfg, isic_test_share=0.3), cfg.ratio)
         run = Run("sadt", cfg, splits)
-        slower = {"sadt": 2, "bcp": 3, "supervised": 1}[cfg.method]  # stage 2's step, against 1's
+        slower = {"sadt": 2.0, "bcp": 3, "supervised": 1}[cfg.method]  # stage 2's step over 1's
+        slower *= 1.4 if cfg.grow else 1
         run.plan(cfg.pretrain_steps + cfg.steps, cost=cfg.pretrain_steps + slower * cfg.steps)
         student = run.place(Network(cfg, run.channels, run.classes))
 

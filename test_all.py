@@ -1263,12 +1263,34 @@ def test_predictions_reproduce_the_scores_from_the_model_alone(script, kind):
         assert 100 * metrics.dice(pred > 0, truth > 0) == pytest.approx(float(row["dice"]))
 
 
+@pytest.mark.parametrize(("steps", "sides"), [(8, [64, 80, 96, 112]), (1, [112]), (0, [112])])
+def test_images_grow_and_the_model_is_chosen_at_the_last_size(steps, sides, monkeypatch):
+    seen, weights = [], []
+
+    def validate(net, scans, encoding):  # each score is worse than the one before
+        seen.append(scans.images.shape[-1])
+        weights.append(run._weights(net))
+        assert all(labels.shape[-1] == seen[-1] for labels in scans.labels.values())
+        return {"val_dice": -len(seen)}
+
+    monkeypatch.setattr(run, "validate", validate)
+    loop = run.Run.steps
+    monkeypatch.setattr(run.Run, "steps", lambda *a: loop(*a, every=1))
+    train(sadt, "--data", folder(), "--size", 112, "--grow", "--steps", steps)
+    assert seen[:3] == [sides[0]] * 3 and seen[3:] == [*np.repeat(sides, steps // len(sides))]
+    first = seen.index(112, 3 if steps else 0)
+    assert torch.equal(
+        torch.load("out/model.pt")["weights"]["head.bias"], weights[first]["head.bias"]
+    )
+
+
 # Nothing lost ------------------------------------------------------------------------------------
 
 
 @pytest.mark.parametrize("script", [sadt, dsal])
 def test_interrupted_at_every_checkpoint_a_run_ends_the_same(script, monkeypatch):
-    flags = ["--data", folder(), *(["--weak-from", 1, "--initial", 5] if script is dsal else [])]
+    own = ["--weak-from", 1, "--initial", 5] if script is dsal else ["--size", 64, "--grow"]
+    flags = ["--data", folder(), *own]
     whole = train(script, *flags, out="whole")
     original = run.Run.save
 

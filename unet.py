@@ -151,11 +151,13 @@ class DSUNet(nn.Module):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
                 nn.init.zeros_(layer.bias)
 
-    def heads(self, x: Tensor) -> list[Tensor]:
+    def heads(self, x: Tensor, smooth: bool = False) -> list[Tensor]:
         """Logits of the lower, middle and final classifiers, each (B, C, H, W)."""
         lower, middle, final = map(self.trunk.logits, self.classifiers, self.trunk(x))
-        # A 1 x 1 classifier commutes with nearest upsampling, so enlarge C maps, not 4 x width.
-        return [F.interpolate(lower, scale_factor=4), F.interpolate(middle, scale_factor=2), final]
+        # A 1 x 1 classifier commutes with upsampling, so enlarge C maps, not 4 x width.
+        size, mode = final.shape[2:], "bilinear" if smooth else "nearest"
+        lower, middle = (F.interpolate(logits, size, mode=mode) for logits in (lower, middle))
+        return [lower, middle, final]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.trunk.logits(self.classifiers[-1], self.trunk(x)[-1])

@@ -47,7 +47,8 @@ Table = Iterator[list[str]]  # the heading, then the rows
 SAME_TIME = {"supervised": " --steps 22000", "bcp": " --steps 18000", "sadt": ""}
 NAMES = {"supervised": "Labelled only", "bcp": "BCP", "sadt": "SADT"}
 PUBLISHED = {5: (47.83, 87.59, 88.68), 10: (79.41, 88.84, 90.10)}  # in the order of NAMES
-SHORT = "sadt.py --data acdc --ratio 0.05 --preset fast --pretrain-steps 300 --steps 1200"
+FIXED_SIZE = "--preset fast --size 160 --no-grow"
+SHORT = f"sadt.py --data acdc --ratio 0.05 {FIXED_SIZE} --pretrain-steps 300 --steps 1200"
 ABLATION = {
     "mix": ("Stage 1 on X_mix alone (Table 6)", "--pretrain-on mix"),
     "filter": ("No filter (Table 7)", "--beta-0 0"),
@@ -79,10 +80,19 @@ ISIC = {
     "shrunk": ("`paper`, cut to that time", f"--size 80 --batch 12 --ema 0.99 {ISIC_SHORT} 1450"),
 }
 ACTIVE = "dsal.py --data isic2017 --preset fast --rounds 10"  # from 40 labels to 240, or 15%
-WEAK = {
-    "strong": "no pseudo-labels: --k-weak 0",
-    "uncertainty": "no confidence criterion or CRFs: --bins 1 --no-crf",
-    "confidence": "no CRFs: --no-crf",
+ADAM = "--optimizer adam --lr 1e-3 --no-smooth-heads"
+LONGER = "--steps 2000 --round-steps 400"
+STRATEGIES = {name: (f"`{name}`", f"--strategy {name}") for name in get_args(dsal.Strategy)}
+STRATEGIES["full"] = ("`full`: all 1,600 labels", f"--strategy full {LONGER}")
+VARIANTS = {
+    "strong": ("No pseudo-labels (Table IV)", "--k-weak 0"),
+    "uncertainty": ("No confidence criterion or CRFs (Table IV)", "--bins 1 --no-crf"),
+    "confidence": ("No CRFs (Table IV)", "--no-crf"),
+    "blocks": ("The paper's heads, in blocks", "--no-smooth-heads"),
+}
+WITH_ADAM = {
+    f"adam-{name}": (STRATEGIES[name][0], f"--strategy {name} {ADAM} {LONGER}")
+    for name in ("dsal", "random", "full")
 }
 
 
@@ -95,16 +105,15 @@ def experiments() -> Iterator[tuple[str, str, int]]:
             yield f"acdc{percent}-{method}", f"{command} --preset fast{steps}", seeds
             if method != "supervised":
                 yield f"paper{percent}-{method}", command, 1
+        yield f"fixed{percent}", f"sadt.py --data acdc --ratio {percent / 100} {FIXED_SIZE}", 1
     for name, (_, flags) in ISIC.items():
         yield f"isic-{name}", f"sadt.py --data isic2017 --ratio 0.05 {flags}", 1
     yield "short", SHORT, 3
     for name, (_, flags) in (ABLATION | RECIPE).items():
         yield f"short-{name}", f"{SHORT} {flags}", 1
-    for strategy in get_args(dsal.Strategy):
-        seeds = 3 if strategy in ("dsal", "random", "entropy") else 1
-        yield f"active-{strategy}", f"{ACTIVE} --strategy {strategy}", seeds
-    for name, text in WEAK.items():
-        yield f"active-{name}", f"{ACTIVE} {text.split(': ')[1]}", 1
+    for name, (_, flags) in (STRATEGIES | VARIANTS | WITH_ADAM).items():
+        seeds = 3 if name in ("dsal", "random", "entropy") else 1
+        yield f"active-{name}", f"{ACTIVE} {flags}", seeds
 
 
 RUNS = {
@@ -190,7 +199,7 @@ def minutes(runs: list[dict[str, Any]]) -> str:
         return ""
     device, threads = runs[0]["device"], runs[0]["threads"]
     where = f"{threads} thread{'s' * (threads > 1)}" if device == "cpu" else device
-    return f"{np.mean([one['seconds'] for one in runs]) / 60:.1f}, {where}"
+    return f"{np.mean([one['seconds'] for one in runs]) / 60:.1f} ({where}, {runs[0]['precision']})"
 
 
 def acdc(found: Scores) -> Table:
@@ -204,6 +213,15 @@ def acdc(found: Scores) -> Table:
                     dice, *rest = (of(runs, "test", key) for key in FOUR)
                     scores = [dice, f"{theirs:.2f}", *rest]
                     yield [f"{percent}%", title, preset, seeds(runs), *scores, minutes(runs)]
+
+
+def growth(found: Scores) -> Table:
+    yield ["Labels", "Size", "Seeds", "Validation Dice %", "Test Dice %", "Minutes"]
+    for percent in PUBLISHED:
+        sizes = {"160 throughout": f"fixed{percent}", "from 128 to 224": f"acdc{percent}-sadt"}
+        for title, name in sizes.items():
+            scores = (of(found[name], split) for split in ("val", "test"))
+            yield [f"{percent}%", title, seeds(found[name]), *scores, minutes(found[name])]
 
 
 def pairs(found: Scores) -> dict[str, dict[str, np.ndarray]]:
@@ -245,26 +263,41 @@ def changes(found: Scores, group: dict[str, tuple[str, str]], splits: dict[str, 
         yield [title, flags and f"`{flags}`", seeds(runs), *scores, minutes(runs)]
 
 
-def active(found: Scores) -> Table:
-    yield ["Strategy", "Seeds", "40 labels", "140", "240", "Within 1 of `full` at", "Minutes"]
-    full = [one["test"]["dice"] for one in found["active-full"]]
-    titles = {s: f"`{s}`" for s in get_args(dsal.Strategy) if s != "full"}
-    titles |= {name: "`dsal`, {}: `{}`".format(*text.split(": ")) for name, text in WEAK.items()}
-    for name, title in titles.items():
-        runs, curve = found[f"active-{name}"], defaultdict(list)
-        for row in (row for one in runs for row in one["rounds"]):
-            curve[row["labelled"]].append(row["dice"])
-        near = (str(n) for n, dice in curve.items() if np.mean(dice) >= np.mean(full) - 1)
-        reached = next(near, "never") if runs and full else ""
-        yield [
-            title,
-            seeds(runs),
-            *(cell(curve[n]) for n in (40, 140, 240)),
-            reached,
-            minutes(runs),
-        ]
-    runs = found["active-full"]
-    yield ["`full`: all 1,600", seeds(runs), "", "", cell(full), "", minutes(runs)]
+def by_round(runs: list[dict[str, Any]], key: str) -> dict[int, list[float]]:
+    """Each seed's `key`, under the number of labels at the end of its round."""
+    values = defaultdict(list)
+    for row in (row for one in runs for row in one["rounds"] if key in row):
+        values[row["labelled"]].append(row[key])
+    return values
+
+
+def active(found: Scores, group: dict[str, tuple[str, str]]) -> Table:
+    yield ["", "Seeds", "40 labels", "140", "240", "Within 1 of the best `full` at", "Minutes"]
+    fulls = [one["test"]["dice"] for one in found["active-full"] + found["active-adam-full"]]
+    for name, (title, flags) in group.items():
+        runs = found[f"active-{name}"]
+        curve = by_round(runs, "dice")
+        near = (str(n) for n, dice in curve.items() if np.mean(dice) >= max(fulls) - 1)
+        reached = next(near, "never") if runs and fulls else ""
+        scores = [*(cell(curve[n]) for n in (40, 140, 240)), reached]
+        if name.endswith("full"):
+            scores = ["", "", of(runs, "test"), ""]
+        yield [title + f": `{flags}`" * (name in VARIANTS), seeds(runs), *scores, minutes(runs)]
+
+
+def criterion(found: Scores) -> Table:
+    rounds = {1: 60, 3: 100, 5: 140, 10: 240}  # and the labels at their ends
+    yield ["Round", *map(str, rounds)]
+    for title, key, digits in (
+        ("Mean-DSC's rank correlation with the true Dice", "correlation_with_dice", 2),
+        ("and with the predicted area", "correlation_with_area", 2),
+        ("True Dice % of the queries", "queried_dice", 1),
+        ("of the pool", "pool_dice", 1),
+        ("of the pseudo-labels, before the CRFs", "pseudo_dice_before_crf", 1),
+        ("and after them", "pseudo_dice_after_crf", 1),
+    ):
+        values = by_round(found["active-dsal"], key)
+        yield [title, *(cell(values[labels], digits) for labels in rounds.values())]
 
 
 def page(found: Scores) -> str:
@@ -276,7 +309,11 @@ def page(found: Scores) -> str:
         "isic": isic(found),
         "ablation": changes(found, ABLATION, validation | {"test": "Test Dice %"}),
         "recipe": changes(found, RECIPE, validation),
-        "active": active(found),
+        "growth": growth(found),
+        "active": active(found, STRATEGIES),
+        "variants": active(found, VARIANTS),
+        "adam": active(found, WITH_ADAM),
+        "criterion": criterion(found),
     }
 
     def write(match: re.Match[str]) -> str:
@@ -291,7 +328,7 @@ def page(found: Scores) -> str:
 def draw(found: Scores) -> None:
     if pairs(found):
         plots.boxes(ROOT / "docs/boxes.png", pairs(found), [run.COLUMNS[key] for key in FOUR])
-    strategies = {s: found[f"active-{s}"] for s in get_args(dsal.Strategy)}
+    strategies = {s: found[f"active-{s}"] for s in STRATEGIES}
     if curves := {s: [one["rounds"] for one in runs] for s, runs in strategies.items() if runs}:
         plots.label_curves(ROOT / "docs/strategies.png", curves)
 
