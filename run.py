@@ -280,7 +280,7 @@ class Muon(torch.optim.AdamW):
     def __init__(self, net: nn.Module, weight_decay: float) -> None:
         super().__init__(net.parameters(), weight_decay=weight_decay, fused=True)
         self.kernels = [
-            weight
+            (weight, torch.bfloat16 if trunk.use_bfloat16 else torch.float32)
             for trunk in net.modules()
             if isinstance(trunk, unet.Trunk)
             for weight in list(trunk.parameters())[1:]  # the first layer's inputs are raw pixels
@@ -290,23 +290,19 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         lr, decay = self.RATE * self.param_groups[0]["lr"], self.defaults["weight_decay"]
-        for weight in self.kernels:
+        for weight, precision in self.kernels:
             grad, weight.grad = weight.grad, None  # so AdamW passes it over
             assert grad is not None
             if not self.state[weight]:
                 self.state[weight] = {"momentum": torch.zeros_like(weight), "step": torch.zeros(())}
             nesterov = grad.lerp_(self.state[weight]["momentum"].lerp_(grad, 0.1), 0.9)
             rows = weight.permute(0, 2, 3, 1)  # channels last, as it lies in memory
-            X = F.normalize(nesterov.permute(0, 2, 3, 1).flatten(), dim=0).view(len(rows), -1)
-            # Newton-Schulz takes X to P X, where P = a + b A + c A^2 and A = X X^T. As X is up to
-            # 18 times as wide as A, it is cheaper to gather the P's, and apply them once.
-            A = X @ X.T
-            product = one = torch.eye(len(X), device=X.device)
-            for i in range(4):
-                P = A.addmm(A, A, beta=-4.775, alpha=2.0315).add_(one, alpha=3.4445)
-                product = P @ product if i else P
-                A = P @ A @ P if i < 3 else A
-            rows.mul_(1 - lr * decay).sub_((product @ X).view(rows.shape), alpha=lr)
+            X = nesterov.permute(0, 2, 3, 1).flatten(1).to(precision)
+            X = X / (X.norm() + 1e-7)
+            for _ in range(4):  # Newton-Schulz: X = a X + (b A + c A^2) X
+                A = X @ X.T
+                X = X.addmm(A.addmm(A, A, beta=-4.775, alpha=2.0315), X, beta=3.4445)
+            rows.mul_(1 - lr * decay).sub_(X.view(rows.shape), alpha=lr)
         super().step()
 
 

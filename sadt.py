@@ -108,7 +108,7 @@ def preset(cfg: Config) -> dict[str, Any]:
         values |= dict(lambda_sup=0.5, lambda_d=0.25, lambda_s=0.25)
         values |= dict(views=True, one_region=cfg.data == "acdc")
     if cfg.preset == "fast" and cfg.data == "acdc":  # the myocardium is a few pixels thick
-        values |= dict(size=(224, 224), grow=True)
+        values |= dict(size=(224, 224), grow=True, steps=10_000)
     if cfg.preset == "demo":
         values |= dict(size=(64, 64), fold=False, width=8, pretrain_steps=300, steps=900, ema=0.98)
     if cfg.method == "bcp":

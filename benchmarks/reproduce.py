@@ -44,7 +44,7 @@ Table = Iterator[list[str]]  # the heading, then the rows
 # The experiments ---------------------------------------------------------------------------------
 
 # The baselines' steps are cheaper, so they take more of them in SADT's time.
-SAME_TIME = {"supervised": " --steps 22000", "bcp": " --steps 18000", "sadt": ""}
+SAME_TIME = {"supervised": " --steps 18000", "bcp": " --steps 15000", "sadt": ""}
 NAMES = {"supervised": "Labelled only", "bcp": "BCP", "sadt": "SADT"}
 PUBLISHED = {5: (47.83, 87.59, 88.68), 10: (79.41, 88.84, 90.10)}  # in the order of NAMES
 FIXED_SIZE = "--preset fast --size 160 --no-grow"
@@ -74,7 +74,7 @@ RECIPE = {
 }
 ISIC_SHORT = "--pretrain-steps 300 --steps"
 ISIC = {
-    "supervised": ("Labelled only", f"--preset fast --method supervised{SAME_TIME['supervised']}"),
+    "supervised": ("Labelled only", "--preset fast --method supervised --steps 22000"),
     "sadt": ("SADT", "--preset fast"),
     "short": ("SADT, short", f"--preset fast {ISIC_SHORT} 1200"),
     "shrunk": ("`paper`, cut to that time", f"--size 80 --batch 12 --ema 0.99 {ISIC_SHORT} 1450"),
@@ -105,7 +105,8 @@ def experiments() -> Iterator[tuple[str, str, int]]:
             yield f"acdc{percent}-{method}", f"{command} --preset fast{steps}", seeds
             if method != "supervised":
                 yield f"paper{percent}-{method}", command, 1
-        yield f"fixed{percent}", f"sadt.py --data acdc --ratio {percent / 100} {FIXED_SIZE}", 1
+        command = f"sadt.py --data acdc --ratio {percent / 100} {FIXED_SIZE} --steps 12000"
+        yield f"fixed{percent}", command, 1
     for name, (_, flags) in ISIC.items():
         yield f"isic-{name}", f"sadt.py --data isic2017 --ratio 0.05 {flags}", 1
     yield "short", SHORT, 3
