@@ -29,7 +29,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFilter
-from scipy import ndimage
+from scipy import ndimage, stats
 
 import data
 import dsal
@@ -536,6 +536,14 @@ def test_dsal_eq2_weights_the_quarter_size_head_least():
         assert torch.equal(head[..., ::block, :], head[..., block - 1 :: block, :])
 
 
+def test_dsal_smooth_heads_are_the_blocks_interpolated():
+    net, x = unet.DSUNet(1, 3, 2), torch.rand(2, 1, 32, 48)
+    for blocks, smooth, k in zip(net.heads(x), net.heads(x, smooth=True), (4, 2, 1), strict=True):
+        small = blocks[..., ::k, ::k].detach().numpy()
+        expected = ndimage.zoom(small, (1, 1, k, k), order=1, mode="nearest", grid_mode=True)
+        assert smooth.detach().numpy() == pytest.approx(expected, abs=1e-5)
+
+
 def test_dsal_mean_dsc_by_hand():
     lower, middle, final = np.array([[1, 1, 0, 0], [1, 1, 1, 3], [0, 1, 1, 0]])
     assert dsal.mean_dsc(lower, middle, final) == pytest.approx((1 / 2 + (4 / 5 + 0) / 2) / 2)
@@ -1040,6 +1048,7 @@ def test_flips_are_off_for_a_folder_with_several_classes(capsys):
         (sadt, "--size 100", "multiples of 16"),
         (sadt, "--batch 6", "multiple of 4"),
         (sadt, "--fold --method bcp", "Raise --size or --batch"),
+        (sadt, "--fold --method bcp --size 64 --grow", "Raise --size or --batch"),
         (sadt, "--device tpu", "not available"),
         (sadt, "--stepz 3", "--help"),
         (sadt, "--predict x.png", "needs --out"),
@@ -1199,6 +1208,21 @@ LEARNS = {
     + "--weak-from 1 --k-weak 3 --bins 1".split(),
 }
 WITH_CRF = [*LEARNS[dsal], *"--crf --crf-trials 3 --crf-members 3".split()]
+
+
+def test_dsal_records_how_well_mean_dsc_ranks_the_pool():
+    train(dsal, "--data", folder(24, 0), *LEARNS[dsal])
+    query = torch.load("out/checkpoint.pt", weights_only=True)["once"]["query 1"]
+    scores, row = query["scores"], table("out/rounds.csv")[1]
+    dsc, area, dice = ([s[k] for s in scores.values()] for k in ("mean_dsc", "area", "true_dice"))
+    expected = {
+        "correlation_with_area": np.corrcoef(stats.rankdata([dsc, area], axis=1))[0, 1],
+        "correlation_with_dice": np.corrcoef(stats.rankdata([dsc, dice], axis=1))[0, 1],
+        "pool_dice": 100 * np.mean(dice),
+        "queried_dice": 100 * np.mean([scores[name]["true_dice"] for name in query["strong"]]),
+    }
+    assert {key: float(row[key]) for key in expected} == pytest.approx(expected)
+    assert metrics.rank_correlation([1, 2, 3], [5, 5, 5]) is None
 
 
 @needs_crf

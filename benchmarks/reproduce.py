@@ -195,12 +195,13 @@ def seeds(runs: list[dict[str, Any]]) -> str:
 
 
 def minutes(runs: list[dict[str, Any]]) -> str:
-    """With what they were spent on."""
-    if not runs:
-        return ""
-    device, threads = runs[0]["device"], runs[0]["threads"]
-    where = f"{threads} thread{'s' * (threads > 1)}" if device == "cpu" else device
-    return f"{np.mean([one['seconds'] for one in runs]) / 60:.1f} ({where}, {runs[0]['precision']})"
+    """The mean for each kind of hardware that they were spent on."""
+    spent = defaultdict(list)
+    for one in runs:
+        threads = f"{one['threads']} thread{'s' * (one['threads'] > 1)}"
+        where = threads if one["device"] == "cpu" else one["device"]
+        spent[where + ", float32" * (one["precision"] == "float32")].append(one["seconds"] / 60)
+    return ", ".join(f"{np.mean(values):.1f} ({where})" for where, values in spent.items())
 
 
 def acdc(found: Scores) -> Table:
