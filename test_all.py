@@ -537,7 +537,7 @@ def test_dsal_eq2_weights_the_quarter_size_head_least():
 
 
 def test_dsal_smooth_heads_are_the_blocks_interpolated():
-    net, x = unet.DSUNet(1, 3, 2), torch.rand(2, 1, 32, 48)
+    net, x = unet.DSUNet(1, 3, 2).eval(), torch.rand(2, 1, 32, 48)
     for blocks, smooth, k in zip(net.heads(x), net.heads(x, smooth=True), (4, 2, 1), strict=True):
         small = blocks[..., ::k, ::k].detach().numpy()
         expected = ndimage.zoom(small, (1, 1, k, k), order=1, mode="nearest", grid_mode=True)
