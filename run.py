@@ -588,7 +588,7 @@ class Run:
         self._describe()
         if "unlabelled" in self.scans and not self.scans["unlabelled"].cases:
             note("every training case has a label, so they serve as the unlabelled ones too.")
-        self.full_size, self.size = self.scans, cfg.size
+        self.loaded, self.size = self.scans, cfg.size
         self.train_on({})
         keep_freed_memory()
         self._seed("start")
@@ -720,7 +720,7 @@ class Run:
     def resize(self, scale: float) -> None:
         """From now on, train and score on images whose sides are this share of --size."""
         if (size := data.scaled(self.cfg.size, scale)) != self.size:
-            self.size, self.scans = size, self.full_size
+            self.size, self.scans = size, self.loaded
             if self.size != self.cfg.size:
                 self.scans = {name: scans.resized(self.size) for name, scans in self.scans.items()}
             self.train_on({})

@@ -466,7 +466,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         splits = data.semi_supervised(cfg.data, find(cfg, isic_test_share=0.3), cfg.ratio)
         run = Run("sadt", cfg, splits)
         slower = {"sadt": 2.0, "bcp": 3, "supervised": 1}[cfg.method]  # stage 2's step over 1's
-        slower *= 1.4 if cfg.grow else 1
+        slower *= 1.4 if cfg.grow else 1  # and the mean step's over one at the first size
         run.plan(cfg.pretrain_steps + cfg.steps, cost=cfg.pretrain_steps + slower * cfg.steps)
         student = run.place(Network(cfg, run.channels, run.classes))
 
