@@ -171,13 +171,10 @@ def confidence_threshold(scores: Sequence[float], bins: int) -> float:
     return min(scores) + (bins - 1) / bins * (max(scores) - min(scores))
 
 
-def survey(
-    cfg: Config, net: DSUNet, pool: Scans, names: Sequence[str]
-) -> dict[str, dict[str, Any]]:
+def survey(net: DSUNet, pool: Scans, names: Sequence[str]) -> dict[str, dict[str, Any]]:
     """Each case's Mean-DSC, confidence and mask, from one pass through the network."""
     scores = {}
-    outputs = each_case(lambda x: torch.stack(net.heads(x, cfg.smooth_heads), 1), pool, names)
-    for name, logits in outputs:
+    for name, logits in each_case(lambda x: torch.stack(net.heads(x), dim=1), pool, names):
         masks = logits.max(dim=2).indices.byte().cpu().numpy()  # (D, 3 heads, H, W)
         lower, middle, final = masks.swapaxes(0, 1)
         C = confidence(logits[:, 2].softmax(dim=1))
@@ -297,7 +294,7 @@ def crf_inputs(
 def fit_weak_labeller(cfg: Config, nets: Committee, val: Scans) -> list[CRF]:
     """The search sees validation alone: labels already paid for, on images never trained on."""
     # Ours: only the more certain half, since only certain cases will come to the weak labeller.
-    scores = survey(cfg, nets.members[0], val, list(val.cases))
+    scores = survey(nets.members[0], val, list(val.cases))
     ranked = sorted(scores, key=lambda name: -scores[name]["mean_dsc"] * scores[name]["mask"].any())
     names = ranked[: max(4, len(ranked) // 2)]
     images, P = crf_inputs(nets, val, names)
@@ -320,6 +317,13 @@ def weak_labels(
 
 
 # Algorithm 1 -------------------------------------------------------------------------------------
+
+
+def make_networks(cfg: Config, channels: int, classes: int) -> Committee:
+    """One DS U-Net, or T_e = 3 for the ensemble baselines."""
+    size = 3 if cfg.strategy.startswith("ensemble") else 1
+    design = dict(width=cfg.width, batch_norm=cfg.batch_norm, smooth=cfg.smooth_heads)
+    return Committee(size, channels=channels, classes=classes, **design)
 
 
 def schedule(cfg: Config, t: int, slices: int) -> int:
@@ -348,8 +352,7 @@ def train(cfg: Config, run: Run, nets: Committee, t: int, labels: dict[str, Tens
         losses = []
         for net in nets.members:  # the members of an ensemble share nothing, not even a batch
             images, targets = run.batch("labelled", cfg.batch)
-            heads = net.heads(data.jitter(images, cfg.jitter), cfg.smooth_heads)
-            losses.append(deep_loss(cfg, heads, targets))
+            losses.append(deep_loss(cfg, net.heads(data.jitter(images, cfg.jitter)), targets))
         lr = learning_rate(cfg, step / count, run.merits)
         run.descend(optimizer, lr, L=torch.stack(losses).sum())
     nets.eval()
@@ -366,7 +369,7 @@ def query(cfg: Config, nets: Committee, oracle: Oracle) -> Query:
     names = oracle.unlabelled()
     if cfg.strategy != "dsal":
         return baseline_query(cfg, nets, oracle.pool, names)
-    scores = survey(cfg, nets.members[0], oracle.pool, names)
+    scores = survey(nets.members[0], oracle.pool, names)
     chosen = select(cfg, scores, cfg.query_empty and oracle.all_have_foreground())
     return chosen | {"scores": oracle.graded(scores)}
 
@@ -464,10 +467,9 @@ def baseline_query(cfg: Config, nets: Committee, pool: Scans, names: list[str]) 
 
 
 @torch.no_grad()
-def all_masks(cfg: Config, net: DSUNet, image: Tensor, crfs: Sequence[CRF]) -> list[np.ndarray]:
+def all_masks(net: DSUNet, image: Tensor, crfs: Sequence[CRF]) -> list[np.ndarray]:
     """For a figure: one slice's mask from each head, then from the weak labeller."""
-    heads = net.heads(image[None], cfg.smooth_heads)
-    P_l, P_m, P_f = (logits.softmax(dim=1).cpu().numpy() for logits in heads)
+    P_l, P_m, P_f = (logits.softmax(dim=1).cpu().numpy() for logits in net.heads(image[None]))
     refined = [majority_vote(opinions(image[None].cpu().numpy(), P_f, crfs))[0]] if crfs else []
     return [P[0].argmax(axis=0) for P in (P_l, P_m, P_f)] + refined
 
@@ -485,8 +487,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         splits = data.active(find(cfg, isic_test_share=0.2), cfg.initial, human)
         run = Run("dsal", cfg, splits, growing=human)
         oracle = Oracle(run, human, plots.overlay)
-        size = 3 if cfg.strategy.startswith("ensemble") else 1  # T_e
-        nets = run.place(Committee(run.channels, run.classes, cfg.width, cfg.batch_norm, size))
+        nets = run.place(make_networks(cfg, run.channels, run.classes))
         start = oracle.slices()
         run.plan(sum(schedule(cfg, t, start + t * cfg.k_strong) for t in range(cfg.rounds + 1)))
 
@@ -495,7 +496,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         crfs = run.recall("CRF search") or []
         plots.dsal_rounds(run.out, oracle.rounds, oracle.queries, cfg.bins)
         examples = run.examples(nets)
-        masks = [all_masks(cfg, nets.members[0], image, crfs) for _, image, _, _ in examples]
+        masks = [all_masks(nets.members[0], image, crfs) for _, image, _, _ in examples]
         plots.dsal_heads(run.out, examples, masks)
         plots.summary(run.out, examples)
         run.finish(nets, oracle.slices(), not oracle.waiting, rounds=oracle.rounds, crfs=crfs)

@@ -6,6 +6,7 @@ logits, whatever precision it works in.
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -141,8 +142,16 @@ class UNet(nn.Module):
 class DSUNet(nn.Module):
     """DSAL's DS U-Net: a light U-Net with a classifier on each of its last three decoder maps."""
 
-    def __init__(self, channels: int, classes: int, width: int = 32, batch_norm: bool = False):
+    def __init__(
+        self,
+        channels: int,
+        classes: int,
+        width: int = 32,
+        batch_norm: bool = False,
+        smooth: bool = False,  # enlarge the lower two heads bilinearly, not in blocks
+    ) -> None:
         super().__init__()
+        self.mode = "bilinear" if smooth else "nearest"
         self.trunk = Trunk(channels, width, (0, 0, 0, 0, 0.5), batch_norm, light=True)
         self.classifiers = nn.ModuleList(nn.Conv2d(k * width, classes, 1) for k in (4, 2, 1))
         for layer in self.trunk.modules():
@@ -151,12 +160,12 @@ class DSUNet(nn.Module):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
                 nn.init.zeros_(layer.bias)
 
-    def heads(self, x: Tensor, smooth: bool = False) -> list[Tensor]:
+    def heads(self, x: Tensor) -> list[Tensor]:
         """Logits of the lower, middle and final classifiers, each (B, C, H, W)."""
         lower, middle, final = map(self.trunk.logits, self.classifiers, self.trunk(x))
         # A 1 x 1 classifier commutes with upsampling, so enlarge C maps, not 4 x width.
-        size, mode = final.shape[2:], "bilinear" if smooth else "nearest"
-        lower, middle = (F.interpolate(logits, size, mode=mode) for logits in (lower, middle))
+        size = final.shape[2:]
+        lower, middle = (F.interpolate(logits, size, mode=self.mode) for logits in (lower, middle))
         return [lower, middle, final]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -166,12 +175,11 @@ class DSUNet(nn.Module):
 class Committee(nn.Module):
     """DS U-Nets that predict together: one for DSAL, three for its ensemble baselines."""
 
-    def __init__(self, channels: int, classes: int, width: int, batch_norm: bool, size: int):
+    def __init__(self, size: int, **member: Any) -> None:
+        """`member`: the arguments of each DSUNet."""
         super().__init__()
-        self.arguments = dict(
-            channels=channels, classes=classes, width=width, batch_norm=batch_norm, size=size
-        )
-        self.members = [DSUNet(channels, classes, width, batch_norm) for _ in range(size)]
+        self.arguments = dict(size=size, **member)
+        self.members = [DSUNet(**member) for _ in range(size)]
         self.registered = nn.ModuleList(self.members)
 
     def forward(self, x: Tensor) -> Tensor:

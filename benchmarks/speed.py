@@ -180,13 +180,13 @@ def measure(
         return
 
     cfg, one = start(dsal, "--size", dsal_size)
-    nets = one.place(unet.Committee(1, 4, cfg.width, cfg.batch_norm, 1))
+    nets = one.place(dsal.make_networks(cfg, 1, 4))
     yield "dsal, step", steps_of(dsal.train, cfg, one, nets, 0, {})
     net, pool = nets.members[0], one.scans["pool"]
     names = list(pool.cases)[:queries]
     yield (
         "dsal, query, an image",
-        timed(lambda: dsal.select(cfg, dsal.survey(cfg, net, pool, names), False), len(names)),
+        timed(lambda: dsal.select(cfg, dsal.survey(net, pool, names), False), len(names)),
     )
     if gpu:  # the rest is the CPU's work
         return
