@@ -537,8 +537,12 @@ def test_dsal_eq2_weights_the_quarter_size_head_least():
 
 
 def test_dsal_smooth_heads_are_the_blocks_interpolated():
-    net, x = unet.DSUNet(1, 3, 2).eval(), torch.rand(2, 1, 32, 48)
-    for blocks, smooth, k in zip(net.heads(x), net.heads(x, smooth=True), (4, 2, 1), strict=True):
+    x, heads = torch.rand(2, 1, 32, 48), []
+    for smooth in (False, True):
+        torch.manual_seed(0)
+        nets = dsal.make_networks(dsal.Config(width=2, smooth_heads=smooth), channels=1, classes=3)
+        heads.append(nets.eval().members[0].heads(x))
+    for blocks, smooth, k in zip(*heads, (4, 2, 1), strict=True):
         small = blocks[..., ::k, ::k].detach().numpy()
         expected = ndimage.zoom(small, (1, 1, k, k), order=1, mode="nearest", grid_mode=True)
         assert smooth.detach().numpy() == pytest.approx(expected, abs=1e-5)
@@ -657,7 +661,8 @@ def test_dsal_greedy_rounds_recentre_on_the_best_member(monkeypatch):
 
 
 def test_dsal_baseline_uncertainties():
-    nets, x = unet.Committee(1, 3, 2, True, size=3).eval(), torch.rand(2, 1, 32, 32)
+    nets = unet.Committee(3, channels=1, classes=3, width=2, batch_norm=True).eval()
+    x = torch.rand(2, 1, 32, 32)
     P = torch.stack([net(x).softmax(dim=1) for net in nets.members])
     mean = P.mean(dim=0)
     assert torch.allclose(dsal.entropy_of_mean(nets, x), -(mean * mean.log()).sum(dim=1), atol=1e-5)
@@ -1091,6 +1096,19 @@ def test_the_docs_name_functions_and_tests_that_exist(script):
     for functions, test in rows:
         assert test in globals()
         assert all(hasattr(script, name) for name in re.findall(r"`(\w+)`", functions))
+
+
+def test_the_docs_link_to_files_and_headings_that_exist():
+    pages = [HERE / "README.md", *HERE.glob("docs/*.md")]
+    text = {page: page.read_text(encoding="utf-8") for page in pages}
+    links = [(p, *link) for p in pages for link in re.findall(r"]\(([\w./]*)#?([\w-]*)\)", text[p])]
+    assert len(links) > 20
+    for page, name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", text[target].lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
 def test_the_tables_in_the_docs_are_the_stored_scores_under_todays_presets():
