@@ -19,7 +19,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, get_args
@@ -153,6 +153,16 @@ def make(name: str, threads: int) -> bool:
     return True
 
 
+def plain_dice(out: Path) -> float:
+    """An ACDC run's test Dice as the published ones are scored: one view, and every region."""
+    cpu = run.choose_device("cpu")
+    net, encoding = run.load_model(out / "model.pt", cpu)
+    encoding = replace(encoding, views="none", one_region=False)
+    test = {"test": data.find("acdc", ROOT / "datasets/acdc", 0, 0)["test"]}
+    scans, _ = data.load(test, encoding.size, encoding.norm, False, cpu, encoding)
+    return run.average(run.evaluate(net, scans["test"], encoding, full=False))["dice"]
+
+
 def keep(name: str, out: Path) -> None:
     """Copy what the tables need from a finished run folder."""
     scores = json.loads((out / "results.json").read_bytes())
@@ -164,6 +174,7 @@ def keep(name: str, out: Path) -> None:
                 if row["split"] == "test":
                     rows[row["case"].split("_")[0]].append([float(row[key]) for key in FOUR])
         scores["patients"] = {p: np.mean(rows[p], axis=0).round(3).tolist() for p in sorted(rows)}
+        scores["plain"] = {"dice": plain_dice(out)}
     SCORES.mkdir(exist_ok=True)
     lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
     (SCORES / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
@@ -205,7 +216,7 @@ def minutes(runs: list[dict[str, Any]]) -> str:
 
 
 def acdc(found: Scores) -> Table:
-    scores = ["Dice %", "Published", "Jaccard %", "95HD", "ASD"]
+    scores = ["Dice %", "Plain Dice %", "Published", "Jaccard %", "95HD", "ASD"]
     yield ["Labels", "Method", "Preset", "Seeds", *scores, "Minutes"]
     for percent, published in PUBLISHED.items():
         for prefix, preset in (("acdc", "`fast`"), ("paper", "`paper`")):
@@ -213,7 +224,7 @@ def acdc(found: Scores) -> Table:
                 if f"{prefix}{percent}-{method}-0" in RUNS:
                     runs = found[f"{prefix}{percent}-{method}"]
                     dice, *rest = (of(runs, "test", key) for key in FOUR)
-                    scores = [dice, f"{theirs:.2f}", *rest]
+                    scores = [dice, of(runs, "plain"), f"{theirs:.2f}", *rest]
                     yield [f"{percent}%", title, preset, seeds(runs), *scores, minutes(runs)]
 
 
