@@ -216,7 +216,7 @@ def minutes(runs: list[dict[str, Any]]) -> str:
 
 
 def acdc(found: Scores) -> Table:
-    scores = ["Dice %", "Plain Dice %", "Published", "Jaccard %", "95HD", "ASD"]
+    scores = ["Dice %", "Plain Dice %", "Published", "Jaccard %", "95HD", "ASD", "Val. Dice %"]
     yield ["Labels", "Method", "Preset", "Seeds", *scores, "Minutes"]
     for percent, published in PUBLISHED.items():
         for prefix, preset in (("acdc", "`fast`"), ("paper", "`paper`")):
@@ -224,7 +224,7 @@ def acdc(found: Scores) -> Table:
                 if f"{prefix}{percent}-{method}-0" in RUNS:
                     runs = found[f"{prefix}{percent}-{method}"]
                     dice, *rest = (of(runs, "test", key) for key in FOUR)
-                    scores = [dice, of(runs, "plain"), f"{theirs:.2f}", *rest]
+                    scores = [dice, of(runs, "plain"), f"{theirs:.2f}", *rest, of(runs, "val")]
                     yield [f"{percent}%", title, preset, seeds(runs), *scores, minutes(runs)]
 
 
