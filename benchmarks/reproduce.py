@@ -261,11 +261,11 @@ def t_test(found: Scores) -> Table:
 
 
 def isic(found: Scores) -> Table:
-    yield ["Method", "Flags", "Seeds", "Dice %", "Jaccard %", "95HD", "ASD", "Minutes"]
+    yield ["Method", "Flags", "Seeds", "Dice %", "Jaccard %", "95HD", "ASD", "Val. Dice %", "Minutes"]
     for name, (title, flags) in ISIC.items():
         runs = found[f"isic-{name}"]
         scores = (of(runs, "test", key) for key in FOUR)
-        yield [title, f"`{flags}`", seeds(runs), *scores, minutes(runs)]
+        yield [title, f"`{flags}`", seeds(runs), *scores, of(runs, "val"), minutes(runs)]
 
 
 def changes(found: Scores, group: dict[str, tuple[str, str]], splits: dict[str, str]) -> Table:
