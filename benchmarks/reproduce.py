@@ -261,7 +261,8 @@ def t_test(found: Scores) -> Table:
 
 
 def isic(found: Scores) -> Table:
-    yield ["Method", "Flags", "Seeds", "Dice %", "Jaccard %", "95HD", "ASD", "Val. Dice %", "Minutes"]
+    columns = ["Dice %", "Jaccard %", "95HD", "ASD", "Val. Dice %"]
+    yield ["Method", "Flags", "Seeds", *columns, "Minutes"]
     for name, (title, flags) in ISIC.items():
         runs = found[f"isic-{name}"]
         scores = (of(runs, "test", key) for key in FOUR)
