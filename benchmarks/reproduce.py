@@ -101,14 +101,15 @@ def experiments() -> Iterator[tuple[str, str, int]]:
     for percent in PUBLISHED:
         for method, steps in SAME_TIME.items():
             command = f"sadt.py --data acdc --ratio {percent / 100} --method {method}"
-            seeds = 3 if (percent, method) == (5, "sadt") else 1
+            seeds = 3 if percent == 5 and method != "supervised" else 1
             yield f"acdc{percent}-{method}", f"{command} --preset fast{steps}", seeds
             if method != "supervised":
                 yield f"paper{percent}-{method}", command, 1
         command = f"sadt.py --data acdc --ratio {percent / 100} {FIXED_SIZE} --steps 12000"
         yield f"fixed{percent}", command, 1
     for name, (_, flags) in ISIC.items():
-        yield f"isic-{name}", f"sadt.py --data isic2017 --ratio 0.05 {flags}", 1
+        seeds = 3 if ISIC_SHORT in flags else 1
+        yield f"isic-{name}", f"sadt.py --data isic2017 --ratio 0.05 {flags}", seeds
     yield "short", SHORT, 3
     for name, (_, flags) in (ABLATION | RECIPE).items():
         yield f"short-{name}", f"{SHORT} {flags}", 1
