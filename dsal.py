@@ -320,7 +320,7 @@ def weak_labels(
 
 
 def make_networks(cfg: Config, channels: int, classes: int) -> Committee:
-    """One DS U-Net, or T_e = 3 for the ensemble baselines."""
+    """The DS U-Net that Algorithm 1 trains. Only the ensemble baselines have more: T_e = 3."""
     size = 3 if cfg.strategy.startswith("ensemble") else 1
     design = dict(width=cfg.width, batch_norm=cfg.batch_norm, smooth=cfg.smooth_heads)
     return Committee(size, channels=channels, classes=classes, **design)

@@ -1120,12 +1120,25 @@ def test_the_tables_in_the_docs_are_the_stored_scores_under_todays_presets():
 def test_the_t_test_and_its_figures_pair_the_patients():
     bcp = np.random.default_rng(0).uniform(1, 90, (3, 4))
     found = collections.defaultdict(list)
-    for method, scores in dict(bcp=bcp, sadt=bcp + [[1], [2], [3]]).items():
-        found[f"acdc5-{method}"] = [{"patients": dict(enumerate(scores.tolist()))}]
-    # Gains of 1, 2 and 3: t = 2 sqrt(3), and with two degrees of freedom p = 1 - t / sqrt(2 + t^2).
+    for method, seeds in dict(bcp=[bcp], sadt=[bcp, bcp + [[2], [4], [6]]]).items():
+        found[f"acdc5-{method}"] = [{"patients": dict(enumerate(s.tolist()))} for s in seeds]
+    # Mean gains of 1, 2 and 3: t = 2 sqrt(3). With 2 degrees of freedom p = 1 - t / sqrt(2 + t^2).
     assert list(reproduce.t_test(found))[1:] == [["5%, fast", *["+2.00 (p = 0.074)"] * 4]]
     plots.boxes(Path("boxes.png"), reproduce.pairs(found), reproduce.FOUR)
     assert np.std(Image.open("boxes.png")) > 5
+
+
+def test_plain_dice_is_that_of_the_same_training_with_one_view_and_every_region(acdc, monkeypatch):
+    shutil.copytree(acdc / "h5", "datasets/acdc")
+    monkeypatch.setattr(reproduce, "ROOT", Path()), monkeypatch.setattr(reproduce, "SCORES", Path())
+    flags = "--data acdc --preset fast --method supervised --no-grow".split()
+    fast = train(sadt, *flags)["test"]["dice"]
+    plain = train(sadt, *flags, "--no-views", "--no-one-region", out="plain")["test"]["dice"]
+    reproduce.keep("acdc", Path("out"))
+    kept = json.loads(Path("acdc.json").read_text())
+    assert kept["plain"]["dice"] == pytest.approx(plain) != fast
+    patients = [scores[0] for scores in kept["patients"].values()]
+    assert len(patients) == 20 and np.mean(patients) == pytest.approx(fast, abs=0.01)
 
 
 def test_reproduce_skips_what_is_done_unless_its_settings_changed(monkeypatch):

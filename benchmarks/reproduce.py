@@ -239,10 +239,11 @@ def growth(found: Scores) -> Table:
 
 
 def pairs(found: Scores) -> dict[str, dict[str, np.ndarray]]:
-    """BCP's and SADT's scores, (patients, 4), of seed 0, wherever both have run."""
+    """BCP's and SADT's scores, (patients, 4), as means over seeds, wherever both have run."""
     return {
         f"{percent}%, {preset}": {
-            NAMES[method]: np.array([*runs[0]["patients"].values()]) for method, runs in two.items()
+            NAMES[method]: np.mean([[*one["patients"].values()] for one in runs], axis=0)
+            for method, runs in two.items()
         }
         for percent in PUBLISHED
         for prefix, preset in (("acdc", "fast"), ("paper", "paper"))
