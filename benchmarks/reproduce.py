@@ -88,12 +88,17 @@ VARIANTS = {
     "strong": ("No pseudo-labels (Table IV)", "--k-weak 0"),
     "uncertainty": ("No confidence criterion or CRFs (Table IV)", "--bins 1 --no-crf"),
     "confidence": ("No CRFs (Table IV)", "--no-crf"),
+    "many": ("Ten times the pseudo-labels", "--k-weak 200"),
     "blocks": ("The paper's heads, in blocks", "--no-smooth-heads"),
 }
-WITH_ADAM = {
-    f"adam-{name}": (STRATEGIES[name][0], f"--strategy {name} {ADAM} {LONGER}")
-    for name in ("dsal", "random", "full")
-}
+OTHER_TRAINING = {"adam": f"{ADAM} {LONGER}", "longer": f"{LONGER} --jitter 0.2 --zoom 0.3"}
+WITH_ADAM, WITH_LONGER = (
+    {
+        f"{prefix}-{name}": (STRATEGIES[name][0], f"--strategy {name} {flags}")
+        for name in ("dsal", "random", "full")
+    }
+    for prefix, flags in OTHER_TRAINING.items()
+)
 
 
 def experiments() -> Iterator[tuple[str, str, int]]:
@@ -113,7 +118,7 @@ def experiments() -> Iterator[tuple[str, str, int]]:
     yield "short", SHORT, 3
     for name, (_, flags) in (ABLATION | RECIPE).items():
         yield f"short-{name}", f"{SHORT} {flags}", 1
-    for name, (_, flags) in (STRATEGIES | VARIANTS | WITH_ADAM).items():
+    for name, (_, flags) in (STRATEGIES | VARIANTS | WITH_ADAM | WITH_LONGER).items():
         seeds = 3 if name in ("dsal", "random", "entropy") else 1
         yield f"active-{name}", f"{ACTIVE} {flags}", seeds
 
@@ -288,16 +293,17 @@ def by_round(runs: list[dict[str, Any]], key: str) -> dict[int, list[float]]:
 
 
 def active(found: Scores, group: dict[str, tuple[str, str]]) -> Table:
-    yield ["", "Seeds", "40 labels", "140", "240", "Within 1 of the best `full` at", "Minutes"]
-    fulls = [one["test"]["dice"] for one in found["active-full"] + found["active-adam-full"]]
+    columns = ["40 labels", "140", "240", "Mean of rounds 1-10", "Seconds a query"]
+    yield ["", "Seeds", *columns, "Minutes"]
     for name, (title, flags) in group.items():
         runs = found[f"active-{name}"]
-        curve = by_round(runs, "dice")
-        near = (str(n) for n, dice in curve.items() if np.mean(dice) >= max(fulls) - 1)
-        reached = next(near, "never") if runs and fulls else ""
-        scores = [*(cell(curve[n]) for n in (40, 140, 240)), reached]
+        curve, rounds = by_round(runs, "dice"), [one["rounds"][1:] for one in runs]
+        means = [float(np.mean([row["dice"] for row in rows])) for rows in rounds]
+        seconds = [row["query_seconds"] for rows in rounds for row in rows]
+        query = f"{np.mean(seconds):.0f}" if seconds else ""
+        scores = [*(cell(curve[n]) for n in (40, 140, 240)), cell(means), query]
         if name.endswith("full"):
-            scores = ["", "", of(runs, "test"), ""]
+            scores = ["", "", of(runs, "test"), "", ""]
         yield [title + f": `{flags}`" * (name in VARIANTS), seeds(runs), *scores, minutes(runs)]
 
 
@@ -327,7 +333,8 @@ def page(found: Scores) -> str:
         "recipe": changes(found, RECIPE, validation),
         "growth": growth(found),
         "active": active(found, STRATEGIES),
-        "variants": active(found, VARIANTS),
+        "longer": active(found, WITH_LONGER),
+        "variants": active(found, {"dsal": ("All of DSAL", "")} | VARIANTS),
         "adam": active(found, WITH_ADAM),
         "criterion": criterion(found),
     }
@@ -358,7 +365,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     if arguments.list:
         for name, command in RUNS.items():
-            print(f"{name:22}{'done' if stored(name) else 'not run':9}python {command}")
+            print(f"{name:24}{'done' if stored(name) else 'not run':9}python {command}")
         return
     names = dict.fromkeys(n for pattern in arguments.patterns for n in RUNS if fnmatch(n, pattern))
     if not names:
