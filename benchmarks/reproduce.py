@@ -88,7 +88,6 @@ VARIANTS = {
     "strong": ("No pseudo-labels (Table IV)", "--k-weak 0"),
     "uncertainty": ("No confidence criterion or CRFs (Table IV)", "--bins 1 --no-crf"),
     "confidence": ("No CRFs (Table IV)", "--no-crf"),
-    "many": ("Ten times the pseudo-labels", "--k-weak 200"),
     "blocks": ("The paper's heads, in blocks", "--no-smooth-heads"),
 }
 OTHER_TRAINING = {"adam": f"{ADAM} {LONGER}", "longer": f"{LONGER} --jitter 0.2 --zoom 0.3"}
@@ -119,7 +118,7 @@ def experiments() -> Iterator[tuple[str, str, int]]:
     for name, (_, flags) in (ABLATION | RECIPE).items():
         yield f"short-{name}", f"{SHORT} {flags}", 1
     for name, (_, flags) in (STRATEGIES | VARIANTS | WITH_ADAM | WITH_LONGER).items():
-        seeds = 3 if name in ("dsal", "random", "entropy") else 1
+        seeds = {"dsal": 3, "random": 3, "entropy": 3, "longer-dsal": 2}.get(name, 1)
         yield f"active-{name}", f"{ACTIVE} {flags}", seeds
 
 
