@@ -105,7 +105,7 @@ def experiments() -> Iterator[tuple[str, str, int]]:
     for percent in PUBLISHED:
         for method, steps in SAME_TIME.items():
             command = f"sadt.py --data acdc --ratio {percent / 100} --method {method}"
-            seeds = 3 if percent == 5 and method != "supervised" else 1
+            seeds = 3 if (percent, method) == (5, "sadt") else 1
             yield f"acdc{percent}-{method}", f"{command} --preset fast{steps}", seeds
             if method != "supervised":
                 yield f"paper{percent}-{method}", command, 1
