@@ -90,14 +90,18 @@ VARIANTS = {
     "confidence": ("No CRFs (Table IV)", "--no-crf"),
     "blocks": ("The paper's heads, in blocks", "--no-smooth-heads"),
 }
-OTHER_TRAINING = {"adam": f"{ADAM} {LONGER}", "longer": f"{LONGER} --jitter 0.2 --zoom 0.3"}
-WITH_ADAM, WITH_LONGER = (
-    {
+
+
+def trained_with(prefix: str, flags: str) -> dict[str, tuple[str, str]]:
+    """DSAL, and the two strategies that it is judged against, under other training flags."""
+    return {
         f"{prefix}-{name}": (STRATEGIES[name][0], f"--strategy {name} {flags}")
         for name in ("dsal", "random", "full")
     }
-    for prefix, flags in OTHER_TRAINING.items()
-)
+
+
+WITH_ADAM = trained_with("adam", f"{ADAM} {LONGER}")
+WITH_LONGER = trained_with("longer", f"{LONGER} --jitter 0.2 --zoom 0.3")
 
 
 def experiments() -> Iterator[tuple[str, str, int]]:
