@@ -24,6 +24,7 @@ from tqdm import tqdm
 
 import files
 from files import Case, InputError, Legend, note
+from support.compiling import fusable
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -403,6 +404,7 @@ def draw(count: int, batch: int, device: torch.device) -> Tensor:
     return torch.randperm(count, device=device).repeat(math.ceil(batch / count))[:batch]
 
 
+@fusable
 def augment(
     images: Tensor, labels: Tensor | None, flips: str, degrees: float, zoom: float
 ) -> tuple[Tensor, Tensor]:
@@ -481,17 +483,27 @@ def largest_components(labels: Tensor, classes: int) -> Tensor:
 def largest_components_on_device(labels: Tensor, classes: int) -> Tensor:
     """The same by union-find, in a fixed number of rounds, so that a GPU never waits for SciPy."""
     b, h, w = labels.shape
+    root = torch.arange(h * w, device=labels.device).repeat(b, 1)  # each pixel's region, so far
+    for _ in range((h * w).bit_length() // 2 + 2):
+        root = _join_regions(labels, root)
+    area = torch.zeros_like(root).scatter_add(1, root, torch.ones_like(root))  # at each root
     foreground = torch.arange(1, classes, device=labels.device, dtype=labels.dtype)
     member = (labels[:, None] == foreground[:, None, None]).flatten(2)  # (B, classes - 1, H W)
-    root = torch.arange(h * w, device=labels.device).expand(b, -1)  # each pixel's region, so far
-    for _ in range((h * w).bit_length() // 2 + 2):
-        # Join each region to the lowest-numbered one that it touches, then shorten the chains.
-        own = torch.where(member, -root[:, None].float(), -math.inf).view(b, -1, h, w)
-        touching = -F.max_pool2d(own, 3, 1, 1).flatten(2)
-        lowest = torch.where(member, touching, root[:, None].float()).amin(dim=1).long()
-        root = root.scatter_reduce(1, root, lowest, "amin")
-        for _ in range(4):
-            root = root.gather(1, root)
-    area = torch.zeros_like(root).scatter_add(1, root, torch.ones_like(root))  # at each root
     largest = (area[:, None] * member).argmax(dim=2, keepdim=True)
     return labels * (member & (root[:, None] == largest)).any(dim=1).view(b, h, w)
+
+
+@fusable
+def _join_regions(labels: Tensor, root: Tensor) -> Tensor:
+    """Join each region to the lowest-numbered one that it touches, then shorten the chains."""
+
+    def around(x: Tensor) -> Tensor:  # each pixel's 3 x 3 neighbours: (B, H, W, 3, 3)
+        return F.pad(x, (1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1)
+
+    own, kind = root.int().view(labels.shape), labels[..., None, None]
+    touching = (around(labels) == kind) & (kind > 0)
+    lowest = torch.where(touching, around(own), own[..., None, None]).amin(dim=(3, 4))
+    root = root.scatter_reduce(1, root, lowest.flatten(1).long(), "amin")
+    for _ in range(4):
+        root = root.gather(1, root)
+    return root

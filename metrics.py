@@ -11,6 +11,8 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from support.compiling import fusable
+
 IGNORE = 255  # the label of a pixel that no loss may look at
 Spacing = Sequence[float] | float | None  # a voxel's length along each axis; None counts voxels
 
@@ -18,6 +20,7 @@ Spacing = Sequence[float] | float | None  # a voxel's length along each axis; No
 # Losses ------------------------------------------------------------------------------------------
 
 
+@fusable
 def cross_entropy_and_dice(
     logits: Tensor, labels: Tensor, per_image: bool = False
 ) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,7 @@
-"""What any run needs and no paper describes: flags, device, run folder, evaluation, prediction."""
+"""What any run needs and no paper describes: flags, run folder, evaluation, prediction."""
 
 import argparse
 import copy
-import ctypes
 import dataclasses
 import functools
 import hashlib
@@ -12,7 +11,6 @@ import json
 import math
 import multiprocessing
 import os
-import platform
 import re
 import signal
 import statistics
@@ -40,6 +38,15 @@ import metrics
 import unet
 from data import Encoding, Scans, Splits
 from files import Case, InputError, Legend, note
+from support.compiling import compiling
+from support.device import (
+    choose_device,
+    has_bfloat16,
+    inference_batch,
+    keep_freed_memory,
+    place,
+    restore,
+)
 
 FORMAT = 1  # of the run folder: config.json, checkpoint.pt and model.pt each carry it
 T = TypeVar("T")
@@ -68,7 +75,7 @@ class Settings:
     split_seed: Count = 0  # of the splits, where the data set has no standard ones
     device: str = "auto"  # cpu, cuda, cuda:N or mps
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of training; scoring is float32
-    compile: bool = False  # pass the networks through torch.compile
+    compile: bool = False  # fuse the training step with torch.compile: for a long run on a GPU
     size: tuple[int, int] = (256, 256)  # the network's input: N, or H W; multiples of 16
     grey: bool = False  # turn colour images grey
     norm: Literal["min-max", "z-score"] = "min-max"  # of each case's intensities
@@ -200,43 +207,7 @@ def find(cfg: Settings, isic_test_share: float) -> Splits:
     return data.find(cfg.data, root, cfg.split_seed, isic_test_share)
 
 
-# Device ------------------------------------------------------------------------------------------
-
-
-def choose_device(name: str) -> torch.device:
-    here = ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
-    here = here * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    if name not in (*here, "auto"):
-        raise InputError(f"--device {name} is not available. Choose from: {', '.join(here)}.")
-    device = torch.device(here[0] if name == "auto" else name)
-    if device.index is not None:
-        torch.cuda.set_device(device)
-    torch.backends.cudnn.benchmark = True
-    return device
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Only in hardware: emulated bfloat16 is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-def keep_freed_memory() -> None:
-    """Or glibc would return each large tensor to the kernel, and every step fault it back in."""
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
-        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
-
-
-def place(net: Net, device: torch.device, bfloat16: bool) -> Net:
-    """Move a network to the device, channels-last (but for MPS, whose kernels gain nothing)."""
-    layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
-    for module in net.modules():
-        if isinstance(module, unet.Trunk):
-            module.use_bfloat16, module.layout = bfloat16, layout
-    return net.to(device, memory_format=layout)  # type: ignore[call-overload,no-any-return]
+# Processes ---------------------------------------------------------------------------------------
 
 
 @functools.cache
@@ -344,24 +315,18 @@ def _weights(net: nn.Module) -> dict[str, Tensor]:
 # Evaluation and prediction -----------------------------------------------------------------------
 
 
-def _batch_size(images: Tensor) -> int:
-    """For inference: what stays in a CPU's cache, or what keeps a GPU busy."""
-    return max(1, (2**18 if images.is_cpu else 2**22) // math.prod(images.shape[2:]))
-
-
 def each_case(
     compute: Callable[[Tensor], Tensor], scans: Scans, names: Iterable[str]
 ) -> Iterator[tuple[str, Tensor]]:
     """Each case's name and `compute` of its slices. Small cases share a batch."""
-    size, waiting = _batch_size(scans.images), list(names)[::-1]
+    size, waiting = inference_batch(scans.images), list(names)[::-1]
     while waiting:
         group: list[str] = []
         depths: list[int] = []
         while waiting and sum(depths) < size:
             group.append(waiting.pop())
             depths.append(len(scans.images[scans.rows[group[-1]]]))
-        # Under --compile, each new number of slices would be compiled afresh.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with torch.no_grad():
             output = torch.cat([compute(part) for part in scans.of(group).split(size)])
         yield from zip(group, output.split(depths), strict=True)
 
@@ -390,7 +355,7 @@ def probabilities(net: nn.Module, images: Tensor, encoding: Encoding) -> list[Te
     """One case's slices, each (C, H, W). Scoring and --predict both come through here."""
     return [
         one
-        for part in images.split(_batch_size(images))
+        for part in images.split(inference_batch(images))
         for one in data.over_views(lambda x: net(x).softmax(dim=1), part, encoding.views).cpu()
     ]
 
@@ -436,20 +401,23 @@ def score_case(
 def evaluate(net: nn.Module, scans: Scans, encoding: Encoding, full: bool) -> list[dict[str, Any]]:
     """Scores per case and class at each case's own size, with few full-size masks in memory."""
 
-    def score(item: tuple[Case, list[Tensor]]) -> list[dict[str, Any]]:
-        case, slices = item
+    def infer(case: Case) -> tuple[Case, list[Tensor], Tensor]:  # only this thread uses the device
+        slices = probabilities(net, scans.of([case.name]), encoding)
+        return case, slices, scans.labels[case.name].cpu()
+
+    def score(item: tuple[Case, list[Tensor], Tensor]) -> list[dict[str, Any]]:
+        case, slices, labels = item
         if case.image and case.mask:
             truth = encoding.legend.classes(files.read_mask(case.mask))
             spacing = files.measure(case.image).spacing
         else:
-            truth, spacing = scans.labels[case.name].cpu().numpy(), None
+            truth, spacing = labels.numpy(), None
         mask = to_mask(slices, truth.shape, encoding)
         rows = score_case(mask, truth, spacing, len(encoding.legend.values), full)
         return [{"case": case.name, **row} for row in rows]
 
     cases = scans.cases.values()
-    predicted = ((case, probabilities(net, scans.of([case.name]), encoding)) for case in cases)
-    scored = data.progress(data.in_threads(score, predicted), "scoring", len(cases))
+    scored = data.progress(data.in_threads(score, map(infer, cases)), "scoring", len(cases))
     return [row for rows in scored for row in rows]
 
 
@@ -702,10 +670,7 @@ class Run:
 
     def place(self, net: Net) -> Net:
         """Make a network ready to train on this run's device."""
-        for module in place(net, self.device, self.bfloat16).modules():
-            if self.cfg.compile and isinstance(module, unet.Trunk):
-                module.compile(dynamic=False)
-        return net
+        return place(net, self.device, self.bfloat16)
 
     def train_on(self, extra: dict[str, Tensor]) -> int:
         """Draw "labelled" batches from that split and these pool cases. Counts the slices."""
@@ -774,7 +739,7 @@ class Run:
         every = every or min(200, max(10, count // 10))  # BCP validates every 200 steps
         if self.state["stage"]:
             for part, stored in zip(parts, self.state["stage"]["parts"], strict=True):
-                part.load_state_dict(stored)
+                restore(part, stored)
             self._restore_random(self.state["stage"]["random"])
         else:
             self._seed(stage)
@@ -785,7 +750,8 @@ class Run:
         with tqdm(None, stage, count, initial=now["step"], unit="step", mininterval=0.5) as bar:
             while now["step"] < count and not 0 < patience <= since_best(now["merits"]):
                 began = time.perf_counter()
-                yield now["step"]
+                with compiling(self.cfg.compile):
+                    yield now["step"]
                 now["seconds"].append(time.perf_counter() - began)
                 now["step"], self.unsaved = now["step"] + 1, self.unsaved + 1
                 bar.update()

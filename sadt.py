@@ -49,6 +49,7 @@ from run import (
     predict,
     short_errors,
 )
+from support.compiling import fusable
 from unet import UNet
 
 Inputs = Literal["labelled+mix", "mix", "labelled+both-mixes", "labelled"]
@@ -87,8 +88,8 @@ class Config(Settings):
     one_pair: bool = False  # L_sup and L_contra see two images of the batch, to save time (ours)
     lambda_consistency: Weight = 0.0  # weight of the loss that Table 8's last row tries and drops
     tau: Annotated[float, 0.02, 100] = 0.5  # the temperature of Eq. 6 (ELN)
-    patch: Positive = 16  # h, the side of Eq. 6's patches (ours)
-    patches: Positive = 16  # patches sampled from each feature space in a step (ours)
+    patch: Positive = 8  # h, the side of Eq. 6's patches (ours)
+    patches: Positive = 8  # patches sampled from each feature space in a step (ours)
     k: Annotated[int, 0, 4] = 2  # K, the most perturbations in a step (Sec. 4.5.4); 0: none
     fixed_perturbations: bool = False  # always the pool's first K, at one strength (Table 9)
 
@@ -104,7 +105,7 @@ def preset(cfg: Config) -> dict[str, Any]:
         values |= dict(size=(160, 160), fold=True, batch=12, pretrain_steps=500, steps=12_000)
         values |= dict(optimizer="muon", lr=3e-3, lr_end=0.02, weight_decay=0.01, ema=0.99)
         values |= dict(dropout=False, zoom=0.3, jitter=0.2, filter_per_class=True)
-        values |= dict(pool_regions=True, one_pair=True, patch=8, patches=8)
+        values |= dict(pool_regions=True, one_pair=True)
         values |= dict(lambda_sup=0.5, lambda_d=0.25, lambda_s=0.25)
         values |= dict(views=True, one_region=cfg.data == "acdc")
     if cfg.preset == "fast" and cfg.data == "acdc":  # the myocardium is a few pixels thick
@@ -276,6 +277,7 @@ def pooled_partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Te
 # Sec. 3.3: deep-shallow spatial contrastive learning ---------------------------------------------
 
 
+@fusable
 def contrastive_loss(f: Tensor, f_teacher: Tensor, labels: Tensor, tau: float) -> Tensor:
     """Eq. 6 within each of N patches of P pixels: embeddings (N, P, D), labels (N, P)."""
     # d(f_i, f~_j) = exp(cos(f_i, f~_j) / tau)
@@ -292,19 +294,20 @@ def contrastive_loss(f: Tensor, f_teacher: Tensor, labels: Tensor, tau: float) -
 
 
 def sample_patches(maps: Sequence[Tensor], labels: Tensor, h: int, count: int) -> list[Tensor]:
-    """The same h x h patches from each of `maps` (B, D, H, W), and last from `labels` (B, H, W).
+    """The same patches from each of `maps` (B, D, H, W), and last from `labels` (B, H, W).
 
-    A patch of one class has no negatives and adds 0 to Eq. 6, so those with a boundary go first.
+    A patch is one h x h window through every image, so its P = B h^2 pixels pair "across the
+    entire batch" (Sec. 2.3). One with a single class adds 0 to Eq. 6, so the others go first.
     """
     h = min(h, *labels.shape[1:])
-    tiles = labels.unfold(1, h, h).unfold(2, h, h).flatten(3)  # (B, H/h, W/h, h^2)
-    has_boundary = tiles.amin(dim=3) < tiles.masked_fill(tiles == IGNORE, 0).amax(dim=3)
-    priority = (has_boundary + torch.rand(has_boundary.shape, device=labels.device)).flatten()
-    chosen = priority.topk(min(count, len(priority))).indices
     pixel = torch.arange(labels.numel(), device=labels.device).view(labels.shape)
-    pixels = pixel.unfold(1, h, h).unfold(2, h, h).reshape(-1, h * h)[chosen]  # (N, P)
-    features = [m.permute(0, 2, 3, 1).flatten(0, 2)[pixels].float() for m in maps]  # (N, P, D)
-    return [*features, labels.flatten()[pixels]]
+    patches = pixel.unfold(1, h, h).unfold(2, h, h).movedim(0, 2).reshape(-1, len(labels) * h * h)
+    classes = labels.flatten()[patches]  # (H/h W/h, P)
+    several = classes.amin(dim=1) < classes.masked_fill(classes == IGNORE, 0).amax(dim=1)
+    priority = several + torch.rand(len(patches), device=labels.device)
+    chosen = priority.topk(min(count, len(patches))).indices
+    features = [m.permute(0, 2, 3, 1).flatten(0, 2)[patches[chosen]].float() for m in maps]
+    return [*features, classes[chosen]]  # each (N, P, D), and (N, P)
 
 
 def dsscl_loss(
@@ -384,7 +387,8 @@ def total_loss(
         # L_sup = L_seg(Q_l + Q_mix, Y_l + Y_mix), where "+" joins two batches
         L["L_sup"] = cfg.lambda_sup * seg_loss(Q[B:], Y[B:])
     if cfg.lambda_d or cfg.lambda_s or cfg.lambda_consistency:
-        Q_teacher, *teacher_maps = teacher2.unet.features(X[some])
+        with torch.no_grad():
+            Q_teacher, *teacher_maps = teacher2.unet.features(X[some])
         maps = [m[some] for m in maps]
         L["L_contra"] = dsscl_loss(cfg, student, teacher2, maps, teacher_maps, Y[some])
         if cfg.lambda_consistency:

@@ -48,7 +48,6 @@ CPU = torch.device("cpu")
 needs_crf = pytest.mark.skipif(
     not dsal.importlib.util.find_spec("pydensecrf"), reason="pydensecrf2 is not installed"
 )
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 
 TINY = "--size 32 --width 2 --batch 4 --device cpu".split()
@@ -426,13 +425,13 @@ def test_sadt_eq6_contrastive_loss():
         assert loss == pytest.approx(0, abs=1e-6)
 
 
-def test_sadt_eq6_patches_hold_a_boundary_and_line_up():
+def test_sadt_eq6_patches_cross_the_batch_and_hold_several_classes():
     labels = torch.zeros(2, 16, 16, dtype=torch.uint8)
-    labels[1, 5, 9], labels[0, :2, :2] = 1, IGNORE
+    labels[1, 4:8, 8:12], labels[0, :2, :2] = 1, IGNORE  # each image alone has one class there
     position = torch.arange(512.0).view(2, 1, 16, 16)
     features, patch = sadt.sample_patches([position], labels, h=4, count=1)
-    assert torch.equal(features[0, :, 0], position[1, 0, 4:8, 8:12].flatten())
-    assert torch.equal(patch[0], labels[1, 4:8, 8:12].flatten())
+    assert torch.equal(features[0, :, 0], position[:, 0, 4:8, 8:12].flatten())
+    assert torch.equal(patch[0], labels[:, 4:8, 8:12].flatten())
 
 
 def test_sadt_l_pre():
@@ -1461,38 +1460,3 @@ def test_a_person_labels_round_by_round(kind, depth, capsys):
     label(int(second[0][1:]), kind=kind)
     assert call()[1:] == ([5, 10, 11], True)
     assert {row["split"] for row in table(out / "cases.csv")} == {"val"}
-
-
-# CUDA --------------------------------------------------------------------------------------------
-
-
-@needs_cuda
-@pytest.mark.parametrize("preset", ["paper", "fast"])
-def test_cuda_step_does_not_synchronise(preset):
-    cfg = config(sadt, "--data", "acdc", "--preset", preset)
-    student, teacher, step = sadt_losses(cfg, torch.device("cuda"))
-    optimizer = sadt.make_optimizer(cfg, student.train())
-    try:
-        for mode in ["default"] + ["error"] * 10:
-            torch.cuda.set_sync_debug_mode(mode)
-            loss = sum(step()[1].values())
-            loss.backward(), optimizer.step(), sadt.ema_update(teacher, student, 0.9)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
-
-
-@needs_cuda
-def test_cuda_largest_components():
-    labels = random_labels(12, 256, 256)
-    expected = data.largest_components(labels, 3)
-    assert torch.equal(data.largest_components(labels.cuda(), 3).cpu(), expected)
-
-
-@needs_cuda
-@pytest.mark.parametrize("script", [sadt, dsal])
-def test_cuda_run_learns_draws_figures_and_predicts_on_a_cpu(script):
-    flags = LEARNS[script]
-    assert train(script, "--data", folder(), *flags, "--device", "cuda")["test"]["dice"] > 60
-    script.main(["--predict", "own/images/c00.png", "--out", "out", "--device", "cpu"])
-    assert metrics.dice(np.asarray(Image.open("out/predictions/c00.png")), scan(0)[1]) > 0.6

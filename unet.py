@@ -13,12 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from support.compiling import fusable
+
 
 class Dropout(nn.Dropout):
     """nn.Dropout with cheaper random numbers on a CPU, where PyTorch's take a sixth of a step."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p > 0 and x.is_cpu):
+        if not (self.training and self.p > 0 and x.is_cpu) or torch.compiler.is_compiling():
             return super().forward(x)
         # One 64-bit draw serves four elements. The seed is PyTorch's, so torch.manual_seed rules.
         words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 4 + 1)
@@ -42,7 +44,26 @@ class Upsample(nn.Upsample):
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast("cuda", enabled=False):
-            return super().forward(x)
+            return bilinear(x) if x.is_cuda and self.mode == "bilinear" else super().forward(x)
+
+
+def bilinear(x: Tensor) -> Tensor:
+    """Twice the size, corners aligned, as a matrix product along each side.
+
+    On a GPU, the backward pass of PyTorch's own adds every element atomically, four times.
+    """
+
+    def weights(n: int) -> Tensor:  # (2 n, n): how much of each old pixel a new one takes
+        old, new = (
+            torch.arange(n, device=x.device),
+            torch.linspace(0, n - 1, 2 * n, device=x.device),
+        )
+        return (1 - (new[:, None] - old).abs()).clamp(min=0).to(x.dtype)
+
+    b, c, h, w = x.shape
+    wider = weights(w).expand(b * h, -1, -1).bmm(x.permute(0, 2, 3, 1).reshape(b * h, w, c))
+    larger = weights(h).expand(b, -1, -1).bmm(wider.view(b, h, 2 * w * c))
+    return larger.view(b, 2 * h, 2 * w, c).permute(0, 3, 1, 2)
 
 
 def block(inputs: int, outputs: int, dropout: float, batch_norm: bool, slope: float) -> nn.Module:
@@ -62,7 +83,7 @@ def block(inputs: int, outputs: int, dropout: float, batch_norm: bool, slope: fl
 class Trunk(nn.Module):
     """Five levels down and four up. The width doubles as the resolution halves."""
 
-    # run.place sets these two to what is fastest on the device.
+    # support.device.place sets these two to what is fastest on the device.
     use_bfloat16 = False
     layout = torch.contiguous_format
 
@@ -82,8 +103,8 @@ class Trunk(nn.Module):
             if light:
                 self.enlarge.append(Upsample(scale_factor=2))
             else:
-                bilinear = Upsample(scale_factor=2, mode="bilinear", align_corners=True)
-                self.enlarge.append(nn.Sequential(nn.Conv2d(2 * w, w, 1), bilinear))
+                smooth = Upsample(scale_factor=2, mode="bilinear", align_corners=True)
+                self.enlarge.append(nn.Sequential(nn.Conv2d(2 * w, w, 1), smooth))
             self.up.append(block(3 * w if light else 2 * w, w, 0.0, batch_norm, slope))
 
     def forward(self, x: Tensor) -> list[Tensor]:
@@ -130,6 +151,7 @@ class UNet(nn.Module):
         self.trunk = Trunk(channels * self.side**2, width, dropouts, batch_norm=True, light=False)
         self.head = nn.Conv2d(width, classes * self.side**2, 3, padding=1)
 
+    @fusable
     def features(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits (B, C, H, W), and the decoder's deep (4 width) and shallow (width) maps."""
         deep, _, shallow = self.trunk(F.pixel_unshuffle(x, self.side))
@@ -160,6 +182,7 @@ class DSUNet(nn.Module):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
                 nn.init.zeros_(layer.bias)
 
+    @fusable
     def heads(self, x: Tensor) -> list[Tensor]:
         """Logits of the lower, middle and final classifiers, each (B, C, H, W)."""
         lower, middle, final = map(self.trunk.logits, self.classifiers, self.trunk(x))

@@ -5,7 +5,8 @@
     python benchmarks/reproduce.py              # all but the `paper` ones, which want a GPU
 
 A run's scores are kept in benchmarks/scores/NAME.json. It is skipped if they are there and its
-settings have not changed since; a stopped run resumes. The data sets must lie in datasets/.
+settings have not changed since, or if they name the earlier commit that they were measured at:
+delete such a file to measure again. A stopped run resumes. The data sets must lie in datasets/.
 """
 
 import argparse
@@ -118,6 +119,9 @@ def experiments() -> Iterator[tuple[str, str, int]]:
     for name, (_, flags) in ISIC.items():
         seeds = 3 if ISIC_SHORT in flags else 1
         yield f"isic-{name}", f"sadt.py --data isic2017 --ratio 0.05 {flags}", seeds
+    for method in ("bcp", "sadt"):
+        yield f"paper-isic-{method}", f"sadt.py --data isic2017 --ratio 0.05 --method {method}", 1
+    yield "paper-dsal", "dsal.py --data isic2017", 1
     yield "short", SHORT, 3
     for name, (_, flags) in (ABLATION | RECIPE).items():
         yield f"short-{name}", f"{SHORT} {flags}", 1
@@ -137,9 +141,9 @@ RUNS = {
 
 
 def settings(command: str) -> dict[str, Any]:
-    name, *flags = command.split()
-    script = {"sadt.py": sadt, "dsal.py": dsal}[name]
-    return json.loads(json.dumps(asdict(run.parse(script.Config, script.preset, "", flags))))
+    script = dsal if command.startswith("dsal.py") else sadt
+    cfg = run.parse(script.Config, script.preset, "", command[command.index("--") :].split())
+    return json.loads(json.dumps({k: v for k, v in asdict(cfg).items() if k != "compile"}))
 
 
 def stored(name: str) -> dict[str, Any] | None:
@@ -147,14 +151,16 @@ def stored(name: str) -> dict[str, Any] | None:
     if not (path := SCORES / f"{name}.json").exists():
         return None
     scores, now = json.loads(path.read_bytes()), settings(RUNS[name])
-    return scores if all(now.get(k, v) == v for k, v in scores["settings"].items()) else None
+    same = all(now.get(key, value) == value for key, value in scores["settings"].items())
+    return scores if same or "commit" in scores else None
 
 
-def make(name: str, threads: int) -> bool:
-    digest = zlib.crc32(json.dumps(settings(RUNS[name])).encode())  # new settings, a new folder
+def make(name: str, threads: int, compiled: bool) -> bool:
+    # New settings, a new folder.
+    digest = zlib.crc32(json.dumps([settings(RUNS[name]), compiled]).encode())
     out = ROOT / f"runs/reproduce/{name}-{digest:08x}"
     print(f"{name}: python {RUNS[name]}", flush=True)
-    command = [sys.executable, *RUNS[name].split(), "--out", str(out)]
+    command = [sys.executable, *RUNS[name].split(), "--out", str(out), *["--compile"] * compiled]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "TQDM_DISABLE": "1"}
     if subprocess.call(command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL):
         return False
@@ -176,14 +182,15 @@ def keep(name: str, out: Path) -> None:
     """Copy what the tables need from a finished run folder."""
     scores = json.loads((out / "results.json").read_bytes())
     scores["settings"] = json.loads((out / "config.json").read_bytes())["settings"]
-    if name.startswith(("acdc", "paper")):  # a patient's two frames are not independent cases
+    if re.match(r"acdc|paper\d", name):  # a patient's two frames are not independent cases
         rows = defaultdict(list)
         with (out / "cases.csv").open(encoding="utf-8") as file:
             for row in csv.DictReader(file):
                 if row["split"] == "test":
                     rows[row["case"].split("_")[0]].append([float(row[key]) for key in FOUR])
         scores["patients"] = {p: np.mean(rows[p], axis=0).round(3).tolist() for p in sorted(rows)}
-        scores["plain"] = {"dice": plain_dice(out)}
+        helped = scores["settings"]["views"] or scores["settings"]["one_region"]
+        scores["plain"] = {"dice": plain_dice(out) if helped else scores["test"]["dice"]}
     SCORES.mkdir(exist_ok=True)
     lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
     (SCORES / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
@@ -365,7 +372,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--list", action="store_true", help="show the runs, and make none")
     parser.add_argument("--threads", type=int, default=1, help="for each run [%(default)s]")
     parser.add_argument("--jobs", type=int, help="runs at once [as many as fill the cores]")
+    parser.add_argument("--compile", action="store_true", help="pass it to each run")
     arguments = parser.parse_args(argv)
+    options = arguments.threads, arguments.compile
     if arguments.list:
         for name, command in RUNS.items():
             print(f"{name:24}{'done' if stored(name) else 'not run':9}python {command}")
@@ -374,7 +383,7 @@ def main(argv: list[str] | None = None) -> None:
     if not names:
         sys.exit("Error: no run has such a name. See --list.")
     with ThreadPoolExecutor(arguments.jobs or max(1, data.CORES // arguments.threads)) as pool:
-        made = list(pool.map(lambda n: bool(stored(n)) or make(n, arguments.threads), names))
+        made = list(pool.map(lambda n: bool(stored(n)) or make(n, *options), names))
     found = finished()
     PAGE.write_text(page(found), encoding="utf-8")
     draw(found)

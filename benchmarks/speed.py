@@ -3,11 +3,14 @@
     python benchmarks/speed.py                  # on the best device; about 8 minutes on 2 cores
     python benchmarks/speed.py --device cuda    # only what runs on the GPU; --compile adds a column
 
-"Plain" is this same code with its speed work undone by `make_plain`. Each variant and size runs in
-a process of its own, on data that this script makes.
+"Plain" is this same code with its speed work undone by `make_plain`. Each size, variant and group
+of jobs runs in a process of its own, on data that this script makes.
 """
 
 import argparse
+import functools
+import io
+import itertools
 import json
 import resource
 import statistics
@@ -25,6 +28,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, JpegImagePlugin
 from scipy import ndimage
+from torch import nn
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
@@ -35,17 +39,19 @@ import metrics  # noqa: E402
 import run  # noqa: E402
 import sadt  # noqa: E402
 import unet  # noqa: E402
+from support.compiling import compiling  # noqa: E402
 
 # The preset, DSAL's size and queries, and the count and shape of the JPEG files.
 SIZES = {
     "small": ("fast", "96x128", 60, 200, (256, 256)),
     "large": ("paper", "192x240", 50, 6, (4499, 6748)),
 }
+GROUPS = ("bcp", "sadt", "dsal", "cpu")  # the last is the work that no GPU takes over
 AUTHORS_CRF = dict(zip(dsal.SEARCH_SPACE, (29.9, 9.06, 28.2, 5.6, 9.46, 0.01, 2), strict=True))
 
 
 def make_plain() -> None:
-    """Float32, NCHW, stock dropout and malloc, SciPy image by image, and one file at a time."""
+    """Float32, NCHW, stock layers and malloc, SciPy image by image, and one file at a time."""
 
     def augment(images: Any, labels: Any, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
         rng, pairs = np.random.default_rng(), []
@@ -87,7 +93,7 @@ def make_plain() -> None:
     data.largest_components = lambda y, classes: largest(y.cpu(), classes).to(y.device)
     run.place = lambda net, device, bfloat16: net.to(device)
     run.keep_freed_memory = lambda: None
-    unet.Dropout.forward = torch.nn.Dropout.forward
+    unet.Dropout.forward, unet.Upsample.forward = nn.Dropout.forward, nn.Upsample.forward
     JpegImagePlugin.JpegImageFile.draft = lambda *_: None
     dsal.in_processes = lambda work, jobs: [work(*job) for job in jobs]
     data.augment, data.in_threads, metrics._distances = augment, map, distances
@@ -116,80 +122,94 @@ def gigabytes(usage: resource.struct_rusage) -> float:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
+@functools.cache
+def start(script: Any, scratch: Path, *flags: str) -> tuple[Any, run.Run]:
+    out = ["--out", tempfile.mkdtemp(dir=scratch)]
+    cfg = run.parse(script.Config, script.preset, "isic2017", [*flags, *out])
+    found = run.find(cfg, 0.3)
+    if script is sadt:
+        return cfg, run.Run("sadt", cfg, data.semi_supervised(cfg.data, found, cfg.ratio))
+    return cfg, run.Run("dsal", cfg, data.active(found, 40, human=False))
+
+
 def measure(
-    size: str, variant: str, device: str, scratch: Path
+    size: str, variant: str, group: str, device: str, scratch: Path, warm_up: bool = False
 ) -> Iterator[tuple[str, list[float]]]:
-    """Each job's name and its repeated times, in seconds."""
+    """Each job's name and its repeated times, in seconds. `warm_up` takes as few as it can."""
     preset, dsal_size, queries, count, _ = SIZES[size]
     gpu = device != "cpu"
-    warm, repeats = (10, 50) if gpu else (3, 20) if size == "small" else (1, 3)
-    common = ["--device", device, "--preset", preset, *["--compile"] * (variant == "compiled")]
+    # A GPU works while Python queues the next step, so there a lap has several steps.
+    warm, repeats, per_lap = (1, 3, 10) if gpu else (3, 20, 1) if size == "small" else (1, 3, 1)
+    if warm_up:
+        warm, repeats, per_lap = 1, 1, 1
+    common = [scratch, "--device", device, "--preset", preset]
 
     def clock() -> float:
         if gpu:
             torch.accelerator.synchronize()
         return time.perf_counter()
 
-    def laps(times: list[float], warm: int, repeats: int) -> Iterator[int]:
+    def laps(times: list[float], warm: int, repeats: int, steps: int) -> Iterator[int]:
         for lap in range(warm + repeats):
             began = clock()
-            yield lap + 1
-            times += [clock() - began] * (lap >= warm)
+            yield from range(1, steps + 1)
+            times += [(clock() - began) / steps] * (lap >= warm)
 
     def timed(work: Callable[[], object], per: int = 1) -> list[float]:
         times: list[float] = []
-        for _ in laps(times, 1, 3):
+        for _ in laps(times, 1, 3 * (not warm_up), 1):
             work()
         return [seconds / per for seconds in times]
-
-    def start(script: Any, *flags: str) -> tuple[Any, run.Run]:
-        out = ["--out", tempfile.mkdtemp(dir=scratch)]
-        cfg = run.parse(script.Config, script.preset, "isic2017", [*common, *flags, *out])
-        found = run.find(cfg, 0.3)
-        if script is sadt:
-            return cfg, run.Run("sadt", cfg, data.semi_supervised(cfg.data, found, cfg.ratio))
-        return cfg, run.Run("dsal", cfg, data.active(found, 40, human=False))
 
     def steps_of(loop: Callable[..., None], cfg: Any, one: run.Run, *rest: Any) -> list[float]:
         """The method's own loop, batches and all, with `laps` in the place of Run.steps."""
         times: list[float] = []
         one.state["stage"] = {"sums": {}, "summed": 0, "merits": []}
-        one.steps = lambda *_: laps(times, warm, repeats)
-        loop(cfg, one, *rest)
+        one.steps = lambda *_: laps(times, warm, repeats, per_lap)
+        with compiling(variant == "compiled"):
+            loop(cfg, one, *rest)
         return times
 
-    for method in ("bcp", "sadt"):
-        cfg, one = start(sadt, "--method", method, "--largest-component")
+    def peak() -> list[float]:
+        if device.startswith("cuda"):
+            return [torch.cuda.max_memory_allocated() / 1e9]
+        return [gigabytes(resource.getrusage(resource.RUSAGE_SELF))]
+
+    if group in ("bcp", "sadt"):
+        cfg, one = start(sadt, *common, "--method", group, "--largest-component")
         student = one.place(sadt.Network(cfg, 1, 4))
-        yield f"{method}, stage 1 step", steps_of(sadt.pretrain, cfg, one, student.unet)
-        yield f"{method}, stage 2 step", steps_of(sadt.self_train, cfg, one, student)
-        yield f"{method}, peak memory in GB", [gigabytes(resource.getrusage(resource.RUSAGE_SELF))]
-    X, Y = one.batch("labelled", cfg.batch // 2)
-    maps = [m.detach().requires_grad_() for m in student.unet.features(X)[1:]]
-    fixed = [m.detach() for m in maps]
-    yield (
-        "contrastive loss",
-        timed(lambda: sadt.dsscl_loss(cfg, student, student, maps, fixed, Y).backward()),
-    )
-    val = one.scans["val"]
-    yield (
-        "validation, a slice",
-        timed(lambda: run.validate(student.unet.eval(), val, one.encoding), len(val.images)),
-    )
-    if variant == "compiled":
+        yield f"{group}, stage 1 step", steps_of(sadt.pretrain, cfg, one, student.unet)
+        yield f"{group}, stage 2 step", steps_of(sadt.self_train, cfg, one, student)
+        yield f"{group}, peak memory in GB", peak()
+        if group == "sadt" and variant != "compiled":
+            X, Y = one.batch("labelled", cfg.batch // 2)
+            maps = [m.detach().requires_grad_() for m in student.unet.features(X)[1:]]
+            fixed, val, net = [m.detach() for m in maps], one.scans["val"], student.unet.eval()
+            yield (
+                "contrastive loss",
+                timed(lambda: sadt.dsscl_loss(cfg, student, student, maps, fixed, Y).backward()),
+            )
+            yield (
+                "validation, a slice",
+                timed(lambda: run.validate(net, val, one.encoding), len(val.images)),
+            )
         return
 
-    cfg, one = start(dsal, "--size", dsal_size)
-    nets = one.place(dsal.make_networks(cfg, 1, 4))
-    yield "dsal, step", steps_of(dsal.train, cfg, one, nets, 0, {})
-    net, pool = nets.members[0], one.scans["pool"]
+    cfg, one = start(dsal, *common, "--size", dsal_size)
+    pool = one.scans["pool"]
     names = list(pool.cases)[:queries]
-    yield (
-        "dsal, query, an image",
-        timed(lambda: dsal.select(cfg, dsal.survey(net, pool, names), False), len(names)),
-    )
-    if gpu:  # the rest is the CPU's work
+    if group == "dsal":
+        nets = one.place(dsal.make_networks(cfg, 1, 4))
+        yield "dsal, step", steps_of(dsal.train, cfg, one, nets, 0, {})
+        yield "dsal, peak memory in GB", peak()
+        net = nets.members[0]
+        if variant != "compiled":
+            yield (
+                "dsal, query, an image",
+                timed(lambda: dsal.select(cfg, dsal.survey(net, pool, names), False), len(names)),
+            )
         return
+
     image = pool.of(names[:1]).cpu().numpy()
     heart = ndimage.gaussian_filter((pool.labels[names[0]] > 0).float().cpu().numpy(), (0, 3, 3))
     P = np.stack([1 - heart, heart], axis=1)
@@ -211,56 +231,64 @@ def measure(
         "loading, a JPEG and its mask",
         timed(lambda: data.load(splits, (224, 224), "min-max", False, one.device), count),
     )
-    cfg, one = start(sadt, "--data", str(folder))
+    cfg, one = start(sadt, *common, "--data", str(folder))
     run.save_model(unet.UNet(3, 2, fold=cfg.fold), one.encoding, one.out / "model.pt")
     cfg.predict = str(folder)
     yield "prediction, a JPEG", timed(lambda: run.predict(cfg), count)
+
+
+def child(size: str, variant: str, group: str, scratch: str, device: str, together: bool) -> None:
+    """Measure one group and print it as JSON. With `together`, first warm up and await a turn."""
+    if variant == "plain":
+        make_plain()
+    for warm_up in [True] * together + [False]:
+        with redirect_stdout(io.StringIO()):
+            results = dict(measure(size, variant, group, device, Path(scratch), warm_up))
+        print(json.dumps(results), flush=True)
+        if warm_up:
+            input()
+            if device.startswith("cuda"):  # the search for kernels took memory that a step does not
+                torch.cuda.reset_peak_memory_stats()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="auto")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument(
+        "--together", action="store_true", help="warm all up at once, then time each alone"
+    )
+    parser.add_argument("--child", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     with run.short_errors():
         device = str(run.choose_device(arguments.device))
     if arguments.child:
-        size, variant, scratch = arguments.child
-        if variant == "plain":
-            make_plain()
-        with redirect_stdout(sys.stderr):
-            results = dict(measure(size, variant, device, Path(scratch)))
-        return print(json.dumps(results))
+        return child(*arguments.child, device, arguments.together)
 
-    cuda = device.startswith("cuda")
-    failed = False
+    def launch(*job: str) -> subprocess.Popen[str]:
+        command = [sys.executable, __file__, *sys.argv[1:], "--child", *job]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    failed, cuda = False, device.startswith("cuda")
     name = torch.cuda.get_device_name() if cuda else f"{device}, {data.CORES} cores"
     print(f"{name}, PyTorch {torch.__version__}. Milliseconds: median (least-most).")
-    for size, (*_, count, shape) in SIZES.items():
+    for size in arguments.sizes:
         variants = ["plain", "ours", *["compiled"] * (arguments.compile and size == "large")]
-        columns = {}
+        jobs = list(itertools.product(variants, GROUPS if device == "cpu" else GROUPS[:-1]))
+        columns: dict[str, dict[str, list[float]]] = {variant: {} for variant in variants}
         with tempfile.TemporaryDirectory() as scratch:
+            *_, count, shape = SIZES[size]
             make_pictures(Path(scratch, size), [shape] * count * (device == "cpu"))
-            for variant in variants:
-                command = [
-                    sys.executable,
-                    __file__,
-                    "--device",
-                    device,
-                    "--child",
-                    size,
-                    variant,
-                    scratch,
-                ]
-                child = subprocess.run(command, capture_output=True, text=True)
-                if child.returncode:
-                    failed = True
-                    print(f"{size}, {variant} failed:\n{child.stderr[-2000:]}", file=sys.stderr)
-                else:
-                    columns[variant] = json.loads(child.stdout)
-        if "plain" in columns and "ours" in columns:
-            show(size, columns)
+            warming = {job: launch(size, *job, scratch) for job in jobs if arguments.together}
+            for process in warming.values():
+                process.stdout.readline()
+            for job in jobs:
+                process = warming.get(job) or launch(size, *job, scratch)
+                printed = process.communicate("\n")[0]
+                failed |= process.returncode != 0
+                columns[job[0]] |= {} if process.returncode else json.loads(printed)
+        show(size, columns)
     sys.exit(int(failed))
 
 
@@ -271,18 +299,20 @@ def show(size: str, columns: dict[str, dict[str, list[float]]]) -> None:
         ms = [float(f"{1e3 * t:.3g}") for t in (statistics.median(times), min(times), max(times))]
         return "{:g} ({:g}-{:g})".format(*ms)
 
-    print(f"\n| {size} | {' | '.join(columns)} | plain / ours |\n{'|---' * (len(columns) + 2)}|")
-    for job, times in columns["ours"].items():
-        ratio = statistics.median(columns["plain"][job]) / statistics.median(times)
-        cells = " | ".join(cell(column.get(job, [])) for column in columns.values())
-        print(f"| {job} | {cells} | {ratio:.1f} |", flush=True)
-    for variant, column in columns.items() if size == "large" else ():
+    def median(variant: str, job: str) -> float:
+        return statistics.median(columns[variant].get(job, [np.nan]))
+
+    heads = [size, *columns, *(f"plain / {variant}" for variant in list(columns)[1:])]
+    print(f"\n| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for job in columns["ours"]:
+        ratios = (f"{median('plain', job) / median(v, job):.1f}" for v in list(columns)[1:])
+        cells = [*(cell(column.get(job, [])) for column in columns.values()), *ratios]
+        print(f"| {job} | {' | '.join(cells).replace('nan', '')} |", flush=True)
+    for variant in columns if size == "large" else ():
         paper = sadt.Config()
-        first, second = (statistics.median(column[f"sadt, stage {n} step"]) for n in (1, 2))
+        first, second = (median(variant, f"sadt, stage {n} step") for n in (1, 2))
         minutes = (paper.pretrain_steps * first + paper.steps * second) / 60
-        print(
-            f"{variant}: the steps of SADT's `paper` run on ACDC would take {minutes:.0f} minutes"
-        )
+        print(f"{variant}: the steps of SADT's `paper` run on ACDC take {minutes:.1f} minutes")
 
 
 if __name__ == "__main__":
