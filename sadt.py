@@ -77,7 +77,7 @@ class Config(Settings):
     ema: Share = 0.999  # the alpha of Sec. 3.1: how much of itself a teacher keeps
     box: Share = 2 / 3  # the beta of Sec. 3.2: the side of M_cut's box
     pretrain_on: Inputs = "labelled+mix"  # what stage 1 sees (Sec. 3.2; ablated in Table 6)
-    beta_0: Share = 0.2  # share of pseudo-labels filtered at first (U2PL); 0: no filter (Table 7)
+    beta_0: Share = 0.02  # share of pseudo-labels filtered at first (ours); 0: no filter (Table 7)
     filter_per_class: bool = False  # an entropy threshold for each foreground class (ours)
     largest_component: bool = False  # pseudo-labels keep one region a class (BCP; for hearts only)
     alpha: Weight = 0.5  # weight of pseudo-labelled pixels in Eq. 3-4 (BCP)
@@ -88,6 +88,7 @@ class Config(Settings):
     one_pair: bool = False  # L_sup and L_contra see two images of the batch, to save time (ours)
     lambda_consistency: Weight = 0.0  # weight of the loss that Table 8's last row tries and drops
     tau: Annotated[float, 0.02, 100] = 0.5  # the temperature of Eq. 6 (ELN)
+    cross_batch: bool = True  # a patch runs through every image of the batch (Sec. 2.3; ELN)
     patch: Positive = 8  # h, the side of Eq. 6's patches (ours)
     patches: Positive = 8  # patches sampled from each feature space in a step (ours)
     k: Annotated[int, 0, 4] = 2  # K, the most perturbations in a step (Sec. 4.5.4); 0: none
@@ -104,7 +105,7 @@ def preset(cfg: Config) -> dict[str, Any]:
     if cfg.preset != "paper":  # our recipe for short runs; docs/sadt.md gives the reasons
         values |= dict(size=(160, 160), fold=True, batch=12, pretrain_steps=500, steps=12_000)
         values |= dict(optimizer="muon", lr=3e-3, lr_end=0.02, weight_decay=0.01, ema=0.99)
-        values |= dict(dropout=False, zoom=0.3, jitter=0.2, filter_per_class=True)
+        values |= dict(dropout=False, zoom=0.3, jitter=0.2, beta_0=0.2, filter_per_class=True)
         values |= dict(pool_regions=True, one_pair=True)
         values |= dict(lambda_sup=0.5, lambda_d=0.25, lambda_s=0.25)
         values |= dict(views=True, one_region=cfg.data == "acdc")
@@ -293,7 +294,9 @@ def contrastive_loss(f: Tensor, f_teacher: Tensor, labels: Tensor, tau: float) -
     return per_pixel.sum() / V.sum().clamp(min=1)
 
 
-def sample_patches(maps: Sequence[Tensor], labels: Tensor, h: int, count: int) -> list[Tensor]:
+def sample_patches(
+    maps: Sequence[Tensor], labels: Tensor, h: int, count: int, cross_batch: bool = True
+) -> list[Tensor]:
     """The same patches from each of `maps` (B, D, H, W), and last from `labels` (B, H, W).
 
     A patch is one h x h window through every image, so its P = B h^2 pixels pair "across the
@@ -301,8 +304,9 @@ def sample_patches(maps: Sequence[Tensor], labels: Tensor, h: int, count: int) -
     """
     h = min(h, *labels.shape[1:])
     pixel = torch.arange(labels.numel(), device=labels.device).view(labels.shape)
-    patches = pixel.unfold(1, h, h).unfold(2, h, h).movedim(0, 2).reshape(-1, len(labels) * h * h)
-    classes = labels.flatten()[patches]  # (H/h W/h, P)
+    windows = pixel.unfold(1, h, h).unfold(2, h, h).reshape(len(labels), -1, h * h)
+    patches = windows.transpose(0, 1).flatten(1) if cross_batch else windows.flatten(0, 1)
+    classes = labels.flatten()[patches]  # (patches, P)
     several = classes.amin(dim=1) < classes.masked_fill(classes == IGNORE, 0).amax(dim=1)
     priority = several + torch.rand(len(patches), device=labels.device)
     chosen = priority.topk(min(count, len(patches))).indices
@@ -324,7 +328,7 @@ def dsscl_loss(
         stride = Y.shape[-1] // maps[space].shape[-1]
         labels = Y[:, stride // 2 :: stride, stride // 2 :: stride]  # at the map's size
         pair = [maps[space], teacher_maps[space]]
-        f, f_teacher, labels = sample_patches(pair, labels, cfg.patch, cfg.patches)
+        f, f_teacher, labels = sample_patches(pair, labels, cfg.patch, cfg.patches, cfg.cross_batch)
         # A projector sees one pixel at a time, so only the sampled patches need go through it.
         f = student.projectors[space](perturb(f, cfg.k, cfg.fixed_perturbations))
         f_teacher = teacher2.projectors[space](f_teacher)

@@ -352,7 +352,11 @@ def mixed_batch(t=0):
     """A batch whose "images" are the teacher's logits, so that its pseudo-labels are known."""
     X_l, X_u = torch.randn(2, 4, 3, 9, 9)
     Y_l = random_labels(4, 9, 9)
-    return Y_l, X_u, sadt.mix(sadt.Config(steps=10), torch.nn.Identity(), X_l, Y_l, X_u, t)
+    return (
+        Y_l,
+        X_u,
+        sadt.mix(sadt.Config(steps=10, beta_0=0.2), torch.nn.Identity(), X_l, Y_l, X_u, t),
+    )
 
 
 def test_sadt_eq2_labels():
@@ -432,6 +436,9 @@ def test_sadt_eq6_patches_cross_the_batch_and_hold_several_classes():
     features, patch = sadt.sample_patches([position], labels, h=4, count=1)
     assert torch.equal(features[0, :, 0], position[:, 0, 4:8, 8:12].flatten())
     assert torch.equal(patch[0], labels[:, 4:8, 8:12].flatten())
+    labels[1, 5, 9] = 2
+    features, _ = sadt.sample_patches([position], labels, h=4, count=1, cross_batch=False)
+    assert torch.equal(features[0, :, 0], position[1, 0, 4:8, 8:12].flatten())
 
 
 def test_sadt_l_pre():

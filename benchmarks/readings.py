@@ -17,16 +17,6 @@ import data  # noqa: E402
 import sadt  # noqa: E402
 
 
-def within(sample_patches):
-    """As many windows, but Eq. 6 pairs a pixel only with those of its own image."""
-
-    def changed(maps, labels, h, count):
-        sampled = sample_patches(maps, labels, h, count)
-        return [x.unflatten(1, (len(labels), -1)).flatten(0, 1) for x in sampled]
-
-    return changed
-
-
 def majority(dsscl_loss):
     """A deep pixel takes the commonest label of its 4 x 4 cell, not that of one point in it."""
 
@@ -68,7 +58,6 @@ def decoded(total_loss):
 
 
 READINGS = {  # each one's change, and the function that it changes
-    "within": (within, "sample_patches"),
     "majority": (majority, "dsscl_loss"),
     "specks": (specks, "entropy_filter"),
     "decoded": (decoded, "total_loss"),
