@@ -73,6 +73,22 @@ RECIPE = {
     "views": ("One view at test time", "--no-views"),
     "region": ("Every region kept", "--no-one-region"),
 }
+# The paper's losses, weights and U-Net. Only Muon, a quicker EMA and a smaller size are borrowed.
+READING = (
+    "--data acdc --ratio 0.05 --size 96 --pretrain-steps 200 --steps 600 "
+    "--optimizer muon --lr 3e-3 --lr-end 0.02 --weight-decay 0.01 --ema 0.99"
+)
+READINGS = {
+    "sadt": ("SADT as we read it", "sadt.py"),
+    "bcp": ("BCP", "sadt.py --method bcp"),
+    "contra": ("No contrastive loss", "sadt.py --lambda-d 0 --lambda-s 0"),
+    "within": ("Eq. 6 within one image", "sadt.py --no-cross-batch --patch 16 --patches 16"),
+    "beta": ("The filter starts at 20%", "sadt.py --beta-0 0.2"),
+    "decoded": ("The student decodes a perturbed map", "benchmarks/readings.py decoded"),
+    "specks": ("Removed specks pass the filter", "benchmarks/readings.py specks"),
+    "majority": ("Deep labels by majority", "benchmarks/readings.py majority"),
+}
+TENTH = "--pretrain-steps 1000 --steps 3000"
 ISIC_SHORT = "--pretrain-steps 300 --steps"
 ISIC = {
     "supervised": ("Labelled only", "--preset fast --method supervised --steps 22000"),
@@ -120,8 +136,12 @@ def experiments() -> Iterator[tuple[str, str, int]]:
         seeds = 3 if ISIC_SHORT in flags else 1
         yield f"isic-{name}", f"sadt.py --data isic2017 --ratio 0.05 {flags}", seeds
     for method in ("bcp", "sadt"):
-        yield f"paper-isic-{method}", f"sadt.py --data isic2017 --ratio 0.05 --method {method}", 1
+        command = f"sadt.py --ratio 0.05 --method {method}"
+        yield f"paper-isic-{method}", f"{command} --data isic2017", 1
+        yield f"tenth-{method}", f"{command} --data acdc {TENTH}", 1
     yield "paper-dsal", "dsal.py --data isic2017", 1
+    for name, (_, command) in READINGS.items():
+        yield f"reading-{name}", f"{command} {READING}", 3
     yield "short", SHORT, 3
     for name, (_, flags) in (ABLATION | RECIPE).items():
         yield f"short-{name}", f"{SHORT} {flags}", 1
@@ -182,7 +202,7 @@ def keep(name: str, out: Path) -> None:
     """Copy what the tables need from a finished run folder."""
     scores = json.loads((out / "results.json").read_bytes())
     scores["settings"] = json.loads((out / "config.json").read_bytes())["settings"]
-    if re.match(r"acdc|paper\d", name):  # a patient's two frames are not independent cases
+    if re.match(r"acdc|tenth|paper\d", name):  # a patient's two frames are not independent cases
         rows = defaultdict(list)
         with (out / "cases.csv").open(encoding="utf-8") as file:
             for row in csv.DictReader(file):
@@ -242,6 +262,14 @@ def acdc(found: Scores) -> Table:
                     dice, *rest = (of(runs, "test", key) for key in FOUR)
                     scores = [dice, of(runs, "plain"), f"{theirs:.2f}", *rest, of(runs, "val")]
                     yield [f"{percent}%", title, preset, seeds(runs), *scores, minutes(runs)]
+
+
+def readings(found: Scores) -> Table:
+    yield ["", "Command", "Seeds", "Validation Dice %", "Each seed", "Minutes"]
+    for name, (title, command) in READINGS.items():
+        runs = found[f"reading-{name}"]
+        each = ", ".join(f"{one['val']['dice']:.1f}" for one in runs)
+        yield [title, f"`{command}`", seeds(runs), of(runs, "val"), each, minutes(runs)]
 
 
 def growth(found: Scores) -> Table:
@@ -337,6 +365,7 @@ def page(found: Scores) -> str:
     validation = {"val": "Validation Dice %"}
     tables = {
         "acdc": acdc(found),
+        "readings": readings(found),
         "t-test": t_test(found),
         "isic": isic(found),
         "ablation": changes(found, ABLATION, validation | {"test": "Test Dice %"}),
