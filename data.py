@@ -1,35 +1,24 @@
-"""Data sets as tensors: their layouts and splits, a synthetic set, and batch augmentation.
+"""The named data sets and their splits, a synthetic set, and batches with their augmentation."""
 
-Every scan is decoded once and then lives on the device, as 2D slices of the network's size.
-"""
-
-import hashlib
 import itertools
 import math
-import os
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
-from tqdm import tqdm
 
-import files
-from files import Case, InputError, Legend, note
+from support import files, folder, pairing
 from support.compiling import fusable
-
-T = TypeVar("T")
-U = TypeVar("U")
-Splits = dict[str, list[Case]]
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from support.downloads import download
+from support.files import Case, InputError, Splits, note
 
 # Where the data sets lie -------------------------------------------------------------------------
 
@@ -39,13 +28,13 @@ ISIC_FOLDERS = {
     "isic2018": ("ISIC2018_Task1-2_Training_Input", "ISIC2018_Task1_Training_GroundTruth"),
 }
 ARCHIVES = {
-    name: [(f, f"https://isic-challenge-data.s3.amazonaws.com/{name[4:]}/{f}.zip") for f in folders]
-    for name, folders in ISIC_FOLDERS.items()
+    name: {f: f"https://isic-archive.s3.amazonaws.com/challenges/{name[4:]}/{f}.zip" for f in pair}
+    for name, pair in ISIC_FOLDERS.items()
 }
 ACDC_HOST = "https://humanheart-project.creatis.insa-lyon.fr"
-ARCHIVES["acdc"] = [
-    ("ACDC", f"{ACDC_HOST}/database/api/v1/collection/637218c173e9f0047faa00fb/download")
-]
+ARCHIVES["acdc"] = {
+    "ACDC": f"{ACDC_HOST}/database/api/v1/collection/637218c173e9f0047faa00fb/download"
+}
 
 # The split of SSL4MIS, BCP and SADT, by patient. A ratio labels the first training patients.
 ACDC_PATIENTS = {
@@ -57,34 +46,38 @@ ACDC_PATIENTS = {
 }
 
 
-def find(source: str, root: Path, seed: int, isic_test_share: float) -> Splits:
-    """The cases of "train", "val" and "test". Only ISIC and RSNA come with an empty "val"."""
-    if source == "synthetic":
-        cases = (Case(f"heart{seed}-{index:03}", None, None, True) for index in range(240))
-        sizes = {"train": 100, "val": 40, "test": 100}
-        return {split: list(itertools.islice(cases, n)) for split, n in sizes.items()}
-    if source == "acdc":
-        return _acdc(root)
-    if source in ISIC_FOLDERS:
-        # Not in a hidden folder, where a download that was killed may have left a part.
-        folders = [[*root.glob(name), *root.glob(f"[!.]*/{name}")] for name in ISIC_FOLDERS[source]]
-        if not all(folders):
-            raise Missing(source, root, " and ".join(ISIC_FOLDERS[source]))
-        return _hold_out(_cases(folders[0][0], folders[1][0]), isic_test_share, seed)
-    if not (root / "images").is_dir():
-        if source == "rsna":
-            raise InputError(
-                f"No RSNA data in {root}. Its masks are not public: put the hand radiographs in "
-                f"{root / 'images'} and your own masks in {root / 'masks'}, or give --root."
-            )
+def root_of(cfg: Any) -> Path:
+    named = cfg.data in NAMED
+    if cfg.root and (cfg.data == "synthetic" or not named):
+        raise InputError("--root goes with a named data set. For your own, use --data FOLDER.")
+    return Path((cfg.root or f"datasets/{cfg.data}") if named else cfg.data).expanduser()
+
+
+def find(cfg: Any) -> list[Case]:
+    """Every case that --data names, downloaded first if --download asks."""
+    root = root_of(cfg)
+    if cfg.download and cfg.data not in ARCHIVES:
+        raise InputError(f"--download works for --data {', '.join(sorted(ARCHIVES))}.")
+    if cfg.data == "synthetic":
+        return [Case(f"heart{cfg.split_seed}-{n:03}", None, (), True) for n in range(240)]
+    if cfg.data in ARCHIVES:
+        read = _acdc if cfg.data == "acdc" else _isic
+        if cfg.download:
+            with suppress(Missing):
+                return read(cfg.data, root)
+            download(ARCHIVES[cfg.data], root)
+        return read(cfg.data, root)
+    if cases := pairing.cases_in(root):
+        return cases
+    if cfg.data == "rsna":
         raise InputError(
-            f"--data {source} is neither a data set ({', '.join(NAMED)}) nor a folder that holds "
-            "images/ and masks/."
+            f"No RSNA data in {root}. Its masks are not public: put the hand radiographs in "
+            f"{root / 'images'} and your own masks in {root / 'masks'}, or give --root."
         )
-    cases_found = _cases(root / "images", root / "masks")
-    if source == "rsna" and not any(root.glob("*.list")):
-        return _hold_out(cases_found, 50 / 189, seed)
-    return _split_folder(cases_found, root, seed)
+    raise InputError(
+        f"--data {cfg.data} is neither a data set ({', '.join(NAMED)}) nor a folder that holds "
+        f"images/ and masks/. These files are read: {' '.join(files.FORMATS)}."
+    )
 
 
 class Missing(InputError):
@@ -95,109 +88,65 @@ class Missing(InputError):
         )
 
 
-def _cases(images: Path, masks: Path) -> list[Case]:
-    cases = files.pair(files.scans_in(images), files.scans_in(masks))
-    if not cases:
-        raise InputError(f"No images in {images}. These are read: {' '.join(files.FORMATS)}.")
-    if (count := sum(case.labelled for case in cases)) < 3:
-        raise InputError(
-            f"{masks} holds {count or 'no'} mask(s). Label five or more images first: the mask of "
-            "images/x.jpg is masks/x.png."
-        )
+def _isic(source: str, root: Path) -> list[Case]:
+    # Not in a hidden folder, where a download that was killed may have left a part.
+    images, masks = ([*root.glob(f), *root.glob(f"[!.]*/{f}")][:1] for f in ISIC_FOLDERS[source])
+    cases = pairing.pair(images, masks, root) if images else []
+    if not any(case.labelled for case in cases):
+        raise Missing(source, root, " and ".join(ISIC_FOLDERS[source]))
     return cases
 
 
-def _acdc(root: Path) -> Splits:
-    found = files.scans_in(root, quiet=True)
-    frames = {
-        name: path for name, path in found.items() if re.fullmatch(r"patient\d+_frame\d+", name)
-    }
-    splits: Splits = {}
-    for split, patients in ACDC_PATIENTS.items():
-        splits[split] = []
-        for name in (f"patient{int(number):03}" for number in patients.split()):
-            cases = [
-                Case(frame, path, path if path.suffix == ".h5" else found.get(f"{frame}_gt"), True)
-                for frame, path in frames.items()
-                if frame.startswith(f"{name}_")
-            ]
-            if len(cases) != 2 or not all(case.mask for case in cases):
-                expected = f"two frames of {name} with their masks, as NIfTI or as SSL4MIS's h5"
-                raise Missing("acdc", root, expected)
-            splits[split] += cases
-    return splits
+def _acdc(source: str, root: Path) -> list[Case]:
+    found: dict[str, Path] = {}
+    sliced = {}  # some copies have their training patients only as a file to each slice
+    for path in files.scans_in(root, quiet=True):
+        # Others have a folder in the place of each volume, with one file in it.
+        name = files.stem(path.parent if files.extension(path.parent) in files.NIFTI else path)
+        if re.fullmatch(r"patient\d+_frame\d+(_gt)?", name):
+            pairing.add(found, name, path)
+        elif match := re.fullmatch(r"(patient\d+_frame\d+)_slice_\d+\.h5", path.name):
+            sliced[match[1]] = path.with_name(match[1] + files.SLICES)
+    cases = []
+    for number in " ".join(ACDC_PATIENTS.values()).split():
+        patient = f"patient{int(number):03}"
+        frames = [
+            Case(name, path, (mask,), True)
+            for name, path in sorted((sliced | found).items())
+            if name.startswith(f"{patient}_")
+            if (mask := path if path.suffix == ".h5" else found.get(f"{name}_gt"))
+        ]
+        if len(frames) != 2:
+            expected = f"two frames of {patient} with their masks, as NIfTI or as SSL4MIS's h5"
+            raise Missing(source, root, expected)
+        cases += frames
+    return cases
 
 
 # Splits ------------------------------------------------------------------------------------------
 
 
-def _lot(case: Case, seed: int) -> float:
-    """A number in [0, 1) that depends on the case's name alone, not on which others exist."""
-    return int.from_bytes(hashlib.sha256(f"{seed} {case.name}".encode()).digest()[:6]) / 2**48
-
-
-def _hold_out(cases: list[Case], share: float, seed: int) -> Splits:
-    labelled = sorted((case for case in cases if case.labelled), key=lambda case: _lot(case, seed))
+def split(cfg: Any, cases: list[Case], isic_test_share: float) -> Splits:
+    """The cases of "train", "val" and "test". Only ISIC and RSNA come with an empty "val"."""
+    if cfg.data in ("synthetic", "acdc"):
+        sizes, rest = (140, 20, 40) if cfg.data == "acdc" else (100, 40, 100), iter(cases)
+        return {s: [*itertools.islice(rest, n)] for s, n in zip(ACDC_PATIENTS, sizes, strict=True)}
+    if cfg.data not in NAMED or (cfg.data == "rsna" and folder.own_split(cases, root_of(cfg))[0]):
+        return folder.split(cases, root_of(cfg), cfg.split_seed, cfg.groups)
+    if cfg.data == "rsna":
+        cases = folder.labelled_enough(cases, root_of(cfg))
+    labelled = sorted((c for c in cases if c.labelled), key=lambda c: c.lot(cfg.split_seed))
+    share = 50 / 189 if cfg.data == "rsna" else isic_test_share
     cut = int(round(len(labelled) * (1 - share), 6))
     unlabelled = [case for case in cases if not case.labelled]
     return {"train": labelled[:cut] + unlabelled, "val": [], "test": labelled[cut:]}
 
 
-def _read_lists(cases: list[Case], root: Path) -> tuple[set[str], dict[str, str]]:
-    """The splits that have a list file, and the split of each case that one names."""
-    names = {case.name for case in cases}
-    lists = [split for split in ("train", "val", "test") if (root / f"{split}.list").exists()]
-    listed: dict[str, str] = {}
-    for split in lists:
-        for entry in files.read_list(root / f"{split}.list"):
-            name = entry if entry in names else files.case_name(Path(entry))
-            if name not in names:
-                raise InputError(f"{root / split}.list names {entry!r}, which is not in images/.")
-            if listed.setdefault(name, split) != split:
-                raise InputError(f"'{name}' is in both {listed[name]}.list and {split}.list.")
-    return set(lists), listed
-
-
-def _split_folder(cases: list[Case], root: Path, seed: int) -> Splits:
-    lists, listed = _read_lists(cases, root)
-    test = 0.2 if sum(case.labelled for case in cases) >= 10 else 0.0
-    shares = {"val": 0.15, "test": test, "train": 0.85 - test}
-    shares = {split: share for split, share in shares.items() if split not in lists}
-    limits = np.cumsum(list(shares.values())) / (sum(shares.values()) or 1)
-    splits: Splits = {"train": [], "val": [], "test": []}
-    for case in sorted(cases, key=lambda case: _lot(case, seed)):
-        drawn = [s for s, limit in zip(shares, limits, strict=True) if _lot(case, seed) < limit]
-        split = listed.get(case.name) or next(iter(drawn if case.labelled else ["train"]), None)
-        if split == "train" and "train" in lists and case.name not in listed:
-            continue
-        if split == "train" or (split and case.labelled):
-            splits[split].append(case)
-    if unused := len(cases) - sum(map(len, splits.values())):
-        note(
-            f"{unused} case(s) are left out: in no list, or in val.list or test.list with no mask."
-        )
-    if not splits["val"] and "val" not in lists:  # a handful of masks may all draw other splits
-        borrowed = [case for case in splits["train"] if case.labelled][:-2][:2]  # 2 stay to train
-        if borrowed and "train" in lists:
-            note("there is no val.list, so the validation cases are taken from train.list.")
-        splits["val"] += borrowed
-        splits["train"] = [case for case in splits["train"] if case not in borrowed]
-    for split in ("train", "val"):
-        if not any(case.labelled for case in splits[split]):
-            raise InputError(
-                f"No case with a mask is left for '{split}'. Name one in {root / split}.list."
-            )
-    return splits
-
-
-def hide(case: Case) -> Case:
-    return replace(case, mask=None, labelled=False)
-
-
-def semi_supervised(source: str, splits: Splits, ratio: float) -> Splits:
+def semi_supervised(cfg: Any, cases: list[Case]) -> Splits:
     """SADT's splits: "labelled", "unlabelled", "val" and "test". Hidden masks are never read."""
+    splits, ratio = split(cfg, cases, isic_test_share=0.3), cfg.ratio
     known = [case for case in splits["train"] if case.labelled]
-    frames = 2 if source == "acdc" else 1  # ACDC counts patients
+    frames = 2 if cfg.data == "acdc" else 1  # ACDC counts patients
     total = len(known) // frames
     kept = frames * math.ceil(round(ratio * total, 6) - 0.5)  # halves round down
     if kept < 1:
@@ -208,12 +157,13 @@ def semi_supervised(source: str, splits: Splits, ratio: float) -> Splits:
     if not val:
         cut = len(known) - min(50, math.ceil(len(known) / 10))
         known, val = known[:cut], known[cut:]
-    unlabelled = [*map(hide, known[kept:]), *(c for c in splits["train"] if not c.labelled)]
+    unlabelled = [*map(Case.hidden, known[kept:]), *(c for c in splits["train"] if not c.labelled)]
     return {"labelled": known[:kept], "unlabelled": unlabelled, "val": val, "test": splits["test"]}
 
 
-def active(splits: Splits, initial: int | None, human: bool) -> Splits:
+def active(cfg: Any, cases: list[Case]) -> Splits:
     """DSAL's splits: "labelled" and "val", which together are L_0, then "pool" and "test"."""
+    splits, initial, human = split(cfg, cases, 0.2), cfg.initial, cfg.oracle == "human"
     known = [case for case in splits["train"] if case.labelled]
     unknown = [case for case in splits["train"] if not case.labelled]
     val, test = splits["val"], splits["test"]
@@ -232,114 +182,6 @@ def active(splits: Splits, initial: int | None, human: bool) -> Splits:
         )
     pool = known[initial - held :] + (unknown if human else [])
     return {"labelled": known[: initial - held], "pool": pool, "val": val[:held], "test": test}
-
-
-# Files to tensors --------------------------------------------------------------------------------
-
-
-def in_threads(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """`map` on every core, only a few items ahead, so that full-size scans do not pile up."""
-    with ThreadPoolExecutor(CORES) as pool:
-        pending: deque[Future[U]] = deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > 2 * CORES:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-
-
-def progress(items: Iterable[T], title: str, total: int) -> Iterable[T]:
-    return tqdm(items, title, total, leave=False, unit="case", delay=1)
-
-
-@dataclass
-class Encoding:
-    """How a run turns scans into tensors and classes into masks. It is saved with the model."""
-
-    size: tuple[int, int]
-    norm: str
-    channels: int
-    legend: Legend
-    views: str = "none"  # the kind of flips that a prediction averages over
-    one_region: bool = False
-
-    def tensor(self, image: np.ndarray) -> Tensor:
-        """From files.read_image to the network's input, (D, channels, H, W) float16."""
-        image = image.astype(np.float16).astype(np.float32)  # as precise as `load` holds it
-        if image.shape[1] > self.channels:
-            image = np.einsum("dchw,c->dhw", image, np.array([0.299, 0.587, 0.114], "f"))[:, None]
-        if self.norm == "z-score":
-            image = (image - image.mean()) / max(image.std(), 1e-3)
-        return torch.from_numpy(image.astype(np.float16)).expand(-1, self.channels, -1, -1)
-
-    def tidy(self, mask: np.ndarray) -> np.ndarray:
-        """A case's predicted classes (D, H, W) or, with `one_region`, their largest region."""
-        return mask * largest_region(mask > 0) if self.one_region and mask.any() else mask
-
-
-@dataclass
-class Scans:
-    """The slices of several cases, stacked. N is the number of slices."""
-
-    cases: dict[str, Case]
-    rows: dict[str, slice]  # where each case lies along N
-    images: Tensor  # (N, channels, H, W) float16
-    labels: dict[str, Tensor]  # (D, H, W) uint8, for the cases that have a mask
-
-    def of(self, names: Iterable[str]) -> Tensor:
-        return torch.cat([self.images[:0], *(self.images[self.rows[name]] for name in names)])
-
-    def resized(self, size: tuple[int, int]) -> "Scans":
-        images = self.images.new_empty(*self.images.shape[:2], *size)
-        for small, large in zip(images.split(64), self.images.split(64), strict=True):
-            small[:] = F.interpolate(large.float(), size, mode="bilinear")
-        labels = {
-            name: F.interpolate(planes[None].float(), size, mode="nearest-exact")[0].byte()
-            for name, planes in self.labels.items()
-        }
-        return Scans(self.cases, self.rows, images, labels)
-
-
-def scaled(size: tuple[int, int], scale: float) -> tuple[int, int]:
-    """The nearest size that the networks take."""
-    height, width = (max(32, 16 * round(side * scale / 16)) for side in size)
-    return height, width
-
-
-def load(
-    splits: Splits, size: tuple[int, int], norm: str, grey: bool, device: torch.device,
-    encoding: Encoding | None = None,
-) -> tuple[dict[str, Scans], Encoding]:  # fmt: skip
-    """Decode every case. The channels and classes are found, unless an `encoding` fixes them."""
-    cases = [case for split in splits.values() for case in split]
-    for case in progress(cases, "checking", len(cases)):
-        files.check_headers(case)
-
-    def read(case: Case) -> tuple[np.ndarray, files.Mask | None]:
-        if case.image is None:
-            image, labels = synthetic_heart(case.name, size)
-            mask = files.Mask(Path(case.name), labels[None], [0, 1, 2, 3], set(), {})
-            return image[None, None].astype(np.float16), mask if case.labelled else None
-        image = files.read_image(case.image, size).astype(np.float16)
-        return image, files.read_mask(case.mask, size) if case.mask else None
-
-    decoded = deque(progress(in_threads(read, cases), "loading", len(cases)))
-    if encoding is None:
-        channels = 1 if grey else max(image.shape[1] for image, _ in decoded)
-        encoding = Encoding(size, norm, channels, Legend.of([m for _, m in decoded if m]))
-    loaded = {}
-    for split, members in splits.items():
-        depth = sum(len(image) for image, _ in itertools.islice(decoded, len(members)))
-        images = torch.empty(depth, encoding.channels, *size, dtype=torch.float16, device=device)
-        scans = loaded[split] = Scans({case.name: case for case in members}, {}, images, {})
-        start = 0
-        for case in members:
-            image, mask = decoded.popleft()
-            scans.rows[case.name] = slice(start, start := start + len(image))
-            images[scans.rows[case.name]] = encoding.tensor(image)
-            if mask:
-                scans.labels[case.name] = torch.from_numpy(encoding.legend.classes(mask)).to(device)
-    return loaded, encoding
 
 
 # Synthetic data ----------------------------------------------------------------------------------
@@ -399,9 +241,28 @@ def synthetic_heart(name: str, size: Sequence[int]) -> tuple[np.ndarray, np.ndar
 # Batches -----------------------------------------------------------------------------------------
 
 
-def draw(count: int, batch: int, device: torch.device) -> Tensor:
-    """Random rows, all different unless there are fewer rows than the batch needs."""
-    return torch.randperm(count, device=device).repeat(math.ceil(batch / count))[:batch]
+@dataclass
+class Batches:
+    """Slices on the device, to draw from at random. N is their number."""
+
+    images: Tensor  # (N, channels, H, W) float16
+    labels: Tensor | None  # (N, H, W) uint8
+    flips: str = "none"
+    degrees: float = 0.0
+    zoom: float = 0.0
+
+    def sample(self, B: int) -> tuple[Tensor, Tensor]:
+        """B augmented images and their labels, all different unless there are fewer than B."""
+        N = len(self.images)
+        rows = torch.randperm(N, device=self.images.device).repeat(math.ceil(B / N))[:B]
+        labels = None if self.labels is None else self.labels[rows]
+        return augment(self.images[rows], labels, self.flips, self.degrees, self.zoom)
+
+
+def scaled(size: tuple[int, int], scale: float) -> tuple[int, int]:
+    """The nearest size that the networks take."""
+    height, width = (max(32, 16 * round(side * scale / 16)) for side in size)
+    return height, width
 
 
 @fusable
@@ -460,6 +321,9 @@ def jitter(images: Tensor, strength: float) -> Tensor:
     unit = ((images - low) / span + 1e-6) ** gamma.exp()
     grain = torch.randn_like(images[:1])  # one field serves the batch
     return (unit * contrast.exp() + 0.2 * brightness + 0.1 * noise * grain) * span + low
+
+
+# Connected regions -------------------------------------------------------------------------------
 
 
 def largest_region(mask: np.ndarray) -> np.ndarray:

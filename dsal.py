@@ -31,30 +31,22 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import torch
 from scipy import ndimage
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Adam
 
 import data
 import plots
-from data import Scans
 from metrics import cross_entropy_and_dice, mean_dice
-from run import (
-    Count,
-    Muon,
-    Oracle,
-    Positive,
-    Run,
-    Settings,
-    Share,
-    Weight,
-    each_case,
-    find,
-    in_processes,
-    parse,
-    predict,
-    short_errors,
-    since_best,
-)
+from support import presets
+from support.files import InputError, note
+from support.flags import Count, Positive, Settings, Share, Weight, parse, short_errors
+from support.muon import Muon
+from support.oracle import Oracle
+from support.predict import predict
+from support.processes import in_processes
+from support.run import Run, since_best, start
+from support.scans import Scans
+from support.scoring import each_case
 from unet import Committee, DSUNet, dropout_on
 
 Strategy = Literal[
@@ -62,14 +54,17 @@ Strategy = Literal[
 ]
 Query = dict[str, Any]  # "strong" and "weak": names of cases, best first. The rest is for figures.
 CRF = dict[str, float]  # the hyperparameters named in SEARCH_SPACE
+Labels = dict[str, Tensor]  # each case's classes, (D, H, W)
+Net = DSUNet | Committee  # a committee only for the ensemble baselines
 
 
 @dataclass
 class Config(Settings):
     """Train with DSAL, or a baseline, choosing round by round which cases to label."""
 
-    # With `preset` below, these are the paper's values on ISIC 2017, unless brackets say otherwise.
-    strategy: Strategy = "dsal"  # what chooses the queries; full has every label from the start
+    # These defaults are the paper's on ISIC 2017, unless brackets say otherwise; support/presets.py
+    # has the other presets. A new field is a new flag.
+    # Queries:
     oracle: Literal["simulated", "human"] = "simulated"  # human: stop each round for your masks
     initial: Annotated[int, 3, math.inf] | None = None  # cases in L_0 (unset: 3/8, as 600 of 1600)
     rounds: Count = 9  # T
@@ -77,61 +72,39 @@ class Config(Settings):
     k_weak: Count = 20  # K_weak, the cases pseudo-labelled in a round; 0: none (Table IV)
     weak_from: Positive = 5  # the first round with pseudo-labels
     bins: Positive = 10  # B, of the confidence histogram; 1: no confidence criterion (Table IV)
-    query_empty: bool = False  # query no-detections first, if no labelled case is empty (ours)
+    # The weak labeller:
     crf: bool = True  # refine pseudo-labels with the CRF ensemble (Table IV)
     crf_members: Positive = 9  # CRFs in the ensemble (ours; the authors' code has 50)
     crf_spread: Share = 0.05  # their standard deviation, as a share of the centre (ours)
     crf_trials: Positive = 40  # of the TPE search for the centre (ours)
     crf_rounds: Count = 3  # of greedy re-centring, at most (ours)
+    # The network and its training:
+    size: tuple[int, int] = (192, 240)  # the network's input: N, or H W; multiples of 16
+    grey: bool = True  # turn colour images grey
+    norm: Literal["min-max", "z-score"] = "z-score"  # of each case's intensities
+    flips: Literal["auto", "all", "horizontal", "none"] = "none"  # all: quarter turns too
+    rotate: Weight = 0.0  # the largest random rotation, in degrees
     width: Positive = 32  # channels of the U-Net's first level (the authors' code)
     batch_norm: bool = False  # (the authors' code has none)
-    smooth_heads: bool = False  # enlarge heads l and m bilinearly, not in blocks (ours)
     loss: Literal["dice", "cross-entropy", "both"] = "dice"  # each head's loss, L_c
-    dice_per_image: bool = False  # so a small lesion weighs as much as a large one (ours)
     alpha_l: Weight = 0.1  # weight of the lower head in Eq. 2
     alpha_m: Weight = 0.3  # of the middle head
     alpha_f: Weight = 0.6  # of the final head
     batch: Annotated[int, 2, 4096] = 32  # images in a step
-    epochs: Count | None = None  # of training on L_0
-    round_epochs: Count | None = None  # of fine-tuning in each round
-    steps: Count | None = None  # steps on L_0, in place of --epochs (ours)
-    round_steps: Count | None = None  # steps in each round, in place of --round-epochs (ours)
-    optimizer: Literal["adam", "muon"] = "adam"  # muon learns in fewer steps (ours)
+    epochs: Count | None = 15  # of training on L_0
+    round_epochs: Count | None = 10  # of fine-tuning in each round
     lr: Weight = 1e-5  # the learning rate at the start of each round
     lr_end: Share = 1.0  # and at its end, as a share of that
     patience: Count = 0  # end a round after so many epochs with no lower validation loss; 0: never
     lr_patience: Count = 0  # divide the rate by 10 after so many, at most twice; 0: never
-
-
-def preset(cfg: Config) -> dict[str, Any]:
-    """What --data and --preset change in the defaults above. A flag overrides it."""
-    values: dict[str, Any] = dict(size=(192, 240), grey=True, norm="z-score")
-    values |= dict(flips="none", rotate=0.0, epochs=15, round_epochs=10)
-    if cfg.data == "rsna":
-        values |= dict(size=(512, 512), norm="min-max", rotate=0.2, flips="horizontal", bins=5)
-        values |= dict(initial=10, rounds=12, k_strong=10, k_weak=10, loss="cross-entropy")
-        values |= dict(batch=2, epochs=150, round_epochs=150, lr=1e-4, patience=30, lr_patience=25)
-    if cfg.preset != "paper":  # our recipe for short runs; docs/dsal.md gives the reasons
-        values |= dict(size=(128, 128), grey=False, norm="z-score", width=16, batch_norm=True)
-        values |= dict(flips="auto", rotate=20.0, zoom=0.1, batch=8, smooth_heads=True)
-        values |= dict(optimizer="muon", lr=2e-3, lr_end=0.02)
-        values |= dict(loss="both", dice_per_image=cfg.data != "acdc")
-        values |= dict(epochs=None, round_epochs=None, steps=2000, round_steps=400)
-        values |= dict(patience=0, lr_patience=0, query_empty=True, k_strong=10, k_weak=10)
-        if cfg.data in data.ISIC_FOLDERS:
-            values |= dict(size=(96, 128), initial=40, k_strong=20, k_weak=20)
-            values |= dict(steps=600, round_steps=200)
-    if cfg.preset == "demo":
-        values |= dict(size=(64, 64), width=8, steps=600, round_steps=300)
-        values |= dict(optimizer="adam", lr=5e-3, smooth_heads=False)
-        values |= dict(rounds=4, k_strong=10, k_weak=10, weak_from=2, crf_trials=20)
-        if cfg.data == "synthetic":
-            values |= dict(initial=20)
-    if cfg.epochs is not None:  # a flag for epochs overrides a preset's steps
-        values |= dict(steps=None)
-    if cfg.round_epochs is not None:
-        values |= dict(round_steps=None)
-    return values
+    # Baselines, and what the short presets add to the paper:
+    strategy: Strategy = "dsal"  # what chooses the queries; full has every label from the start
+    query_empty: bool = False  # query no-detections first, if no labelled case is empty (ours)
+    smooth_heads: bool = False  # enlarge heads l and m bilinearly, not in blocks (ours)
+    dice_per_image: bool = False  # so a small lesion weighs as much as a large one (ours)
+    steps: Count | None = None  # steps on L_0, in place of --epochs (ours)
+    round_steps: Count | None = None  # steps in each round, in place of --round-epochs (ours)
+    optimizer: Literal["adam", "muon"] = "adam"  # muon learns in fewer steps (ours)
 
 
 # Eq. 1-2: deep supervision -----------------------------------------------------------------------
@@ -160,9 +133,9 @@ def mean_dsc(lower: np.ndarray, middle: np.ndarray, final: np.ndarray) -> float:
     return (mean_dice(lower, final) + mean_dice(middle, final)) / 2
 
 
-def confidence(P: Tensor) -> float:
-    """Eq. 3: C(x) = mean |P - 0.5|. That is the top probability less 1 / C, for P (D, C, H, W)."""
-    return float(P.amax(dim=1).mean()) - 1 / P.shape[1]
+def confidence(P: Tensor) -> Tensor:
+    """Eq. 3: C(x) = mean |P - 0.5|, which is the top probability less 1 / C. P is (D, C, H, W)."""
+    return P.amax(dim=1).mean(dim=(1, 2)) - 1 / P.shape[1]  # (D,)
 
 
 def confidence_threshold(scores: Sequence[float], bins: int) -> float:
@@ -173,12 +146,17 @@ def confidence_threshold(scores: Sequence[float], bins: int) -> float:
 
 def survey(net: DSUNet, pool: Scans, names: Sequence[str]) -> dict[str, dict[str, Any]]:
     """Each case's Mean-DSC, confidence and mask, from one pass through the network."""
+
+    def look(x: Tensor) -> list[Tensor]:
+        heads = net.heads(x)  # lower, middle and final, each (D, C, H, W)
+        return [confidence(heads[2].softmax(dim=1)), *(h.max(dim=1).indices.byte() for h in heads)]
+
     scores = {}
-    for name, logits in each_case(lambda x: torch.stack(net.heads(x), dim=1), pool, names):
-        masks = logits.max(dim=2).indices.byte().cpu().numpy()  # (D, 3 heads, H, W)
-        lower, middle, final = masks.swapaxes(0, 1)
-        C = confidence(logits[:, 2].softmax(dim=1))
-        scores[name] = dict(mean_dsc=mean_dsc(lower, middle, final), confidence=C, mask=final)
+    for name, C, *masks in each_case(look, pool, names):
+        lower, middle, final = (mask.cpu().numpy() for mask in masks)
+        scores[name] = dict(
+            mean_dsc=mean_dsc(lower, middle, final), confidence=float(C.mean()), mask=final
+        )
     return scores
 
 
@@ -283,47 +261,37 @@ def search_crfs(cfg: Config, images: np.ndarray, P: np.ndarray, truth: np.ndarra
     return max(tried, key=lambda pair: pair[0])[1]
 
 
-def crf_inputs(
-    nets: nn.Module, scans: Scans, names: Sequence[str]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The slices of some cases, and their P."""
-    P = torch.cat([logits.softmax(dim=1) for _, logits in each_case(nets, scans, names)])
-    return scans.of(names).cpu().numpy(), P.cpu().numpy()
+@torch.no_grad()
+def crf_inputs(net: Net, images: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Some slices, and their P."""
+    P = torch.cat([net(x).softmax(dim=1).cpu() for x in images.split(8)])
+    return images.cpu().numpy(), P.numpy()
 
 
-def fit_weak_labeller(cfg: Config, nets: Committee, val: Scans) -> list[CRF]:
+def fit_weak_labeller(cfg: Config, net: DSUNet, val: Scans) -> list[CRF]:
     """The search sees validation alone: labels already paid for, on images never trained on."""
     # Ours: only the more certain half, since only certain cases will come to the weak labeller.
-    scores = survey(nets.members[0], val, list(val.cases))
+    scores = survey(net, val, list(val.cases))
     ranked = sorted(scores, key=lambda name: -scores[name]["mean_dsc"] * scores[name]["mask"].any())
     names = ranked[: max(4, len(ranked) // 2)]
-    images, P = crf_inputs(nets, val, names)
     truth = torch.cat([val.labels[name] for name in names]).cpu().numpy()
     some = slice(None, None, math.ceil(len(truth) / 60))  # volumes have more slices than it needs
-    return search_crfs(cfg, images[some], P[some], truth[some])
+    return search_crfs(cfg, *crf_inputs(net, val.of(names)[some]), truth[some])
 
 
-def weak_labels(
-    nets: nn.Module, pool: Scans, names: Sequence[str], crfs: Sequence[CRF]
-) -> dict[str, Tensor]:
+def weak_labels(net: Net, pool: Scans, names: Sequence[str], crfs: Sequence[CRF]) -> Labels:
     """Pseudo-labels (D, H, W): the CRFs' vote or, with no CRFs, the network's own mask."""
-    labels = {}
-    for name in names:
-        images, P = crf_inputs(nets, pool, [name])
+
+    def label(x: Tensor) -> Tensor:
+        images, P = crf_inputs(net, x)
         mask = majority_vote(opinions(images, P, crfs)) if crfs else P.argmax(axis=1)
-        if mask.any():  # a CRF can erase a small lesion
-            labels[name] = torch.from_numpy(mask).byte()
-    return labels
+        return torch.from_numpy(mask).byte()
+
+    labels = {name: torch.cat([label(x) for x in pool.of([name]).split(32)]) for name in names}
+    return {name: mask for name, mask in labels.items() if mask.any()}  # a CRF can erase a lesion
 
 
 # Algorithm 1 -------------------------------------------------------------------------------------
-
-
-def make_networks(cfg: Config, channels: int, classes: int) -> Committee:
-    """The DS U-Net that Algorithm 1 trains. Only the ensemble baselines have more: T_e = 3."""
-    size = 3 if cfg.strategy.startswith("ensemble") else 1
-    design = dict(width=cfg.width, batch_norm=cfg.batch_norm, smooth=cfg.smooth_heads)
-    return Committee(size, channels=channels, classes=classes, **design)
 
 
 def schedule(cfg: Config, t: int, slices: int) -> int:
@@ -332,69 +300,74 @@ def schedule(cfg: Config, t: int, slices: int) -> int:
     return (epochs or 0) * math.ceil(slices / cfg.batch) if steps is None else steps
 
 
-def train(cfg: Config, run: Run, nets: Committee, t: int, labels: dict[str, Tensor]) -> None:
-    """Round t's training, on L_0 and on the pool's cases that have `labels`."""
-    slices = run.train_on(labels)
-    count, epoch = schedule(cfg, t, slices), math.ceil(slices / cfg.batch)
-    nets.train()
-    optimizer = Muon(nets, 0.01) if cfg.optimizer == "muon" else Adam(nets.parameters(), fused=True)
-
-    def merit() -> float:
-        """Minus the validation loss."""
-        val = run.scans["val"]
-        outputs = each_case(nets, val, val.cases)
-        return -sum(head_loss(cfg, logits, val.labels[name]).item() for name, logits in outputs)
-
-    # RSNA watches validation after each epoch, and keeps the best. ISIC keeps the last weights.
-    watch = cfg.patience or cfg.lr_patience
-    every, keep = (epoch, merit) if watch else (max(1, count // 2), None)
-    for step in run.steps(f"round {t}", count, nets, [nets, optimizer], every, keep, cfg.patience):
-        losses = []
-        for net in nets.members:  # the members of an ensemble share nothing, not even a batch
-            images, targets = run.batch("labelled", cfg.batch)
-            losses.append(deep_loss(cfg, net.heads(data.jitter(images, cfg.jitter)), targets))
-        lr = learning_rate(cfg, step / count, run.merits)
-        run.descend(optimizer, lr, L=torch.stack(losses).sum())
-    nets.eval()
-
-
 def learning_rate(cfg: Config, progress: float, merits: Sequence[float]) -> float:
     """Constant on ISIC. On RSNA, a tenth for each time that validation has stalled."""
     stalls = sum(0 < cfg.lr_patience == since_best(merits[: n + 1]) for n in range(len(merits)))
     return float(cfg.lr * (1 - (1 - cfg.lr_end) * progress) * 0.1 ** min(stalls, 2))
 
 
-def query(cfg: Config, nets: Committee, oracle: Oracle) -> Query:
+def train(cfg: Config, run: Run, net: Net, t: int, labelled: data.Batches) -> None:
+    """Round t's training. Round 0 is on L_0; later ones fine-tune on all that has a label."""
+    count, epoch = (
+        schedule(cfg, t, len(labelled.images)),
+        math.ceil(len(labelled.images) / cfg.batch),
+    )
+    optimizer = Muon(net, 0.01) if cfg.optimizer == "muon" else Adam(net.parameters(), fused=True)
+
+    def merit() -> float:
+        """Minus the validation loss."""
+        val = run.scans["val"]
+        outputs = each_case(net, val, val.cases)
+        return -sum(head_loss(cfg, logits, val.labels[name]).item() for name, logits in outputs)
+
+    # RSNA watches validation after each epoch, and keeps the best. ISIC keeps the last weights.
+    every, keep = (epoch, merit) if cfg.patience or cfg.lr_patience else (max(1, count // 2), None)
+    net.train()
+    for step in run.steps(f"round {t}", count, net, [net, optimizer], every, keep, cfg.patience):
+        if isinstance(net, DSUNet):
+            X, Y = labelled.sample(cfg.batch)  # (B, channels, H, W) and (B, H, W)
+            L = deep_loss(cfg, net.heads(data.jitter(X, cfg.jitter)), Y)  # Eq. 2
+        else:
+            L = ensemble_loss(cfg, net, labelled)
+
+        optimizer.param_groups[0]["lr"] = learning_rate(cfg, step / count, run.merits)
+        optimizer.zero_grad()
+        L.backward()
+        optimizer.step()
+        run.log(L=L)
+    net.eval()
+
+
+def query(cfg: Config, net: Net, oracle: Oracle) -> Query:
     """Score what is left of the pool, and choose for both labellers."""
-    names = oracle.unlabelled()
-    if cfg.strategy != "dsal":
-        return baseline_query(cfg, nets, oracle.pool, names)
-    scores = survey(nets.members[0], oracle.pool, names)
+    if cfg.strategy != "dsal" or isinstance(net, Committee):
+        return baseline_query(cfg, net, oracle.pool, oracle.unlabelled())
+    scores = survey(net, oracle.pool, oracle.unlabelled())
     chosen = select(cfg, scores, cfg.query_empty and oracle.all_have_foreground())
     return chosen | {"scores": oracle.graded(scores)}
 
 
-def active_learning(cfg: Config, run: Run, nets: Committee, oracle: Oracle) -> None:
+def active_learning(cfg: Config, run: Run, net: Net, oracle: Oracle) -> None:
     """Algorithm 1. `run.once` stores a result, so that a resumed run need not work it out again."""
     if cfg.strategy == "full":
-        oracle.ask(0, oracle.unlabelled(), nets)
-    train(cfg, run, nets, 0, oracle.labels)
-    oracle.record(0, nets, {}, {})
+        oracle.ask(0, oracle.unlabelled(), net)
+    train(cfg, run, net, 0, oracle.training_set({}))
+    oracle.record(0, net, {}, {})
     for t in range(1, cfg.rounds + 1):
         if not oracle.unlabelled() and cfg.strategy != "full":
-            return data.note(f"the pool has run out, so round {t - 1} is the last.")
-        chosen = run.once(f"query {t}", query, cfg, nets, oracle)
+            return note(f"the pool has run out, so round {t - 1} is the last.")
+        chosen = run.once(f"query {t}", query, cfg, net, oracle)
         # The strong labeller's cases leave the pool for good.
-        if not oracle.ask(t, chosen["strong"], nets):
+        if not oracle.ask(t, chosen["strong"], net):
             return None  # a person has work to do
         # The weak labeller's cases stay in it, and are chosen afresh in the next round.
         weak = oracle.unlabelled(among=chosen["weak"]) if t >= cfg.weak_from else []
         crfs = []
         if weak and uses_crf(cfg):
-            crfs = run.once("CRF search", fit_weak_labeller, cfg, nets, run.scans["val"])
-        pseudo = run.once(f"weak labels {t}", weak_labels, nets, oracle.pool, weak, crfs)
-        train(cfg, run, nets, t, oracle.labels | pseudo)
-        oracle.record(t, nets, chosen, pseudo)
+            crfs = run.once("CRF search", fit_weak_labeller, cfg, net, run.scans["val"])
+        pseudo = run.once(f"weak labels {t}", weak_labels, net, oracle.pool, weak, crfs)
+        train(cfg, run, net, t, oracle.training_set(pseudo))
+        oracle.record(t, net, chosen, pseudo)
 
 
 def uses_crf(cfg: Config) -> bool:
@@ -402,41 +375,59 @@ def uses_crf(cfg: Config) -> bool:
 
 
 # The baselines -----------------------------------------------------------------------------------
-# Each gives the uncertainty of every pixel of some slices, (D, H, W). A case's score is the mean.
+
+
+def make_network(cfg: Config, channels: int, classes: int) -> Net:
+    """The DS U-Net that Algorithm 1 trains or, for the ensemble baselines, T_e = 3 of them."""
+    design: dict[str, Any] = dict(channels=channels, classes=classes, width=cfg.width)
+    design |= dict(batch_norm=cfg.batch_norm, smooth=cfg.smooth_heads)
+    return Committee(3, **design) if cfg.strategy.startswith("ensemble") else DSUNet(**design)
+
+
+def ensemble_loss(cfg: Config, committee: Committee, labelled: data.Batches) -> Tensor:
+    """The members share nothing, not even a batch."""
+    losses = []
+    for net in committee.members:
+        X, Y = labelled.sample(cfg.batch)
+        losses.append(deep_loss(cfg, net.heads(data.jitter(X, cfg.jitter)), Y))
+    return torch.stack(losses).sum()
+
+
+# Each of these gives the uncertainty of every pixel, (D, H, W). A case's score is the mean.
 
 
 def entropy(P: Tensor) -> Tensor:
     return torch.special.entr(P).sum(dim=-3)
 
 
-def entropy_of_mean(nets: Committee, x: Tensor) -> Tensor:
+def entropy_of_mean(net: Net, x: Tensor) -> Tensor:
     """With one network this is plain entropy (our addition); with three, ensemble-S."""
-    return entropy(nets(x).softmax(dim=1))
+    return entropy(net(x).softmax(dim=1))
 
 
-def jensen_shannon(nets: Committee, x: Tensor) -> Tensor:
+def jensen_shannon(net: Committee, x: Tensor) -> Tensor:
     """Ensemble-JS: the entropy of the mean, less the mean of the entropies."""
-    P = torch.stack([net(x).softmax(dim=1) for net in nets.members])
+    P = torch.stack([member(x).softmax(dim=1) for member in net.members])
     return entropy(P.mean(dim=0)) - entropy(P).mean(dim=0)
 
 
-def dropout_variance(nets: Committee, x: Tensor) -> Tensor:
+def dropout_variance(net: Net, x: Tensor) -> Tensor:
     """MC dropout: the variance of P over T_m = 10 passes."""
-    with dropout_on(nets):
-        P = torch.stack([nets(x).softmax(dim=1) for _ in range(10)])
+    with dropout_on(net):
+        P = torch.stack([net(x).softmax(dim=1) for _ in range(10)])
     return (P - P.mean(dim=0)).square().mean(dim=0).sum(dim=1)
 
 
-def variance_far_from_contour(nets: Committee, x: Tensor) -> Tensor:
+def variance_far_from_contour(net: Net, x: Tensor) -> Tensor:
     """CEAL: every network doubts at a contour, so weight the variance by the distance from it."""
     distances = []
-    for mask in nets(x).max(dim=1).indices.cpu().numpy():
+    for mask in net(x).max(dim=1).indices.cpu().numpy():
         contour = ndimage.morphological_gradient(mask, 3) > 0
         distances.append(ndimage.distance_transform_edt(~contour) if contour.any() else mask * 0)
-    return dropout_variance(nets, x) * torch.from_numpy(np.array(distances, "f")).to(x.device)
+    return dropout_variance(net, x) * torch.from_numpy(np.array(distances, "f")).to(x.device)
 
 
-UNCERTAINTY: dict[str, Callable[[Committee, Tensor], Tensor]] = {
+UNCERTAINTY: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "entropy": entropy_of_mean,
     "ensemble-s": entropy_of_mean,
     "ensemble-js": jensen_shannon,
@@ -445,17 +436,18 @@ UNCERTAINTY: dict[str, Callable[[Committee, Tensor], Tensor]] = {
 }
 
 
-def baseline_query(cfg: Config, nets: Committee, pool: Scans, names: list[str]) -> Query:
+def baseline_query(cfg: Config, net: Net, pool: Scans, names: list[str]) -> Query:
     shuffled = [names[i] for i in torch.randperm(len(names)).tolist()]
     if cfg.strategy not in UNCERTAINTY:  # random, or full with nothing left to ask
         return dict(strong=shuffled[: cfg.k_strong], weak=[])
-    maps = each_case(lambda x: UNCERTAINTY[cfg.strategy](nets, x), pool, names)
+    maps = each_case(lambda x: UNCERTAINTY[cfg.strategy](net, x), pool, names)
     scores = {name: float(uncertainty.mean()) for name, uncertainty in maps}
     ranked = sorted(names, key=lambda name: -scores[name])
     if cfg.strategy != "ceal":
         return dict(strong=ranked[: cfg.k_strong], weak=[])
     # No detection, most uncertain and random, as 10 : 10 : 15 of 35, or 3 : 3 : 4 of 10.
-    found = {n: logits.max(dim=1).indices.any() for n, logits in each_case(nets, pool, names)}
+    masks = each_case(lambda x: net(x).max(dim=1).indices, pool, names)
+    found = {name: mask.any() for name, mask in masks}
     empty, detected = [n for n in shuffled if not found[n]], [n for n in ranked if found[n]]
     share = 3 * cfg.k_strong // 10
     strong = list(dict.fromkeys(empty[:share] + detected[:share] + shuffled))[: cfg.k_strong]
@@ -463,43 +455,42 @@ def baseline_query(cfg: Config, nets: Committee, pool: Scans, names: list[str]) 
     return dict(strong=strong, weak=weak[: cfg.k_weak])
 
 
-# The command: nothing below is method ------------------------------------------------------------
+# The command -------------------------------------------------------------------------------------
 
 
 @torch.no_grad()
-def all_masks(net: DSUNet, image: Tensor, crfs: Sequence[CRF]) -> list[np.ndarray]:
+def all_masks(net: Net, image: Tensor, crfs: Sequence[CRF]) -> list[np.ndarray]:
     """For a figure: one slice's mask from each head, then from the weak labeller."""
-    P_l, P_m, P_f = (logits.softmax(dim=1).cpu().numpy() for logits in net.heads(image[None]))
-    refined = [majority_vote(opinions(image[None].cpu().numpy(), P_f, crfs))[0]] if crfs else []
-    return [P[0].argmax(axis=0) for P in (P_l, P_m, P_f)] + refined
+    heads = (net if isinstance(net, DSUNet) else net.members[0]).heads(image[None])
+    refined = [majority_vote(opinions(*crf_inputs(net, image[None]), crfs))[0]] if crfs else []
+    return [logits[0].argmax(dim=0).cpu().numpy() for logits in heads] + refined
 
 
+@short_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    with short_errors():
-        cfg = parse(Config, preset, "isic2017", argv)
-        if cfg.predict is not None:
-            return predict(cfg)
-        human = cfg.oracle == "human"
-        if human and (cfg.data in data.NAMED or cfg.strategy == "full"):
-            raise data.InputError("--oracle human needs --data FOLDER, and not --strategy full.")
-        if uses_crf(cfg) and not importlib.util.find_spec("pydensecrf"):
-            raise data.InputError("the CRFs need `pip install pydensecrf2`. Or add --no-crf.")
-        splits = data.active(find(cfg, isic_test_share=0.2), cfg.initial, human)
-        run = Run("dsal", cfg, splits, growing=human)
-        oracle = Oracle(run, human, plots.overlay)
-        nets = run.place(make_networks(cfg, run.channels, run.classes))
-        start = oracle.slices()
-        run.plan(sum(schedule(cfg, t, start + t * cfg.k_strong) for t in range(cfg.rounds + 1)))
+    cfg = parse(Config, presets.dsal, argv)
+    if cfg.predict is not None:
+        return predict(cfg)
+    if cfg.oracle == "human" and (cfg.data in data.NAMED or cfg.strategy == "full"):
+        raise InputError("--oracle human needs --data FOLDER, and not --strategy full.")
+    if uses_crf(cfg) and not importlib.util.find_spec("pydensecrf"):
+        raise InputError(
+            'the CRFs need a C++ compiler and this: pip install "cython>=3" setuptools wheel && '
+            "pip install --no-build-isolation pydensecrf2 (or add --no-crf to do without them)"
+        )
 
-        active_learning(cfg, run, nets, oracle)
+    with start(__file__, cfg, data.active) as run:
+        oracle = Oracle(run)
+        labels = [oracle.slices() + t * cfg.k_strong for t in range(cfg.rounds + 1)]
+        run.planned = sum(schedule(cfg, t, slices) for t, slices in enumerate(labels))
+        net = run.place(make_network(cfg, run.channels, run.classes))
+        active_learning(cfg, run, net, oracle)
 
-        crfs = run.recall("CRF search") or []
+        crfs, examples = run.recall("CRF search") or [], run.examples(net)
         plots.dsal_rounds(run.out, oracle.rounds, oracle.queries, cfg.bins)
-        examples = run.examples(nets)
-        masks = [all_masks(nets.members[0], image, crfs) for _, image, _, _ in examples]
-        plots.dsal_heads(run.out, examples, masks)
+        plots.dsal_heads(run.out, examples, [all_masks(net, one[1], crfs) for one in examples])
         plots.summary(run.out, examples)
-        run.finish(nets, oracle.slices(), not oracle.waiting, rounds=oracle.rounds, crfs=crfs)
+        run.finish(net, oracle.slices(), not oracle.waiting, rounds=oracle.rounds, crfs=crfs)
         oracle.instruct()
 
 

@@ -61,6 +61,7 @@ def dice(pred: np.ndarray, truth: np.ndarray) -> float:
 
 def mean_dice(a: np.ndarray, b: np.ndarray) -> float:
     """Dice of two arrays of class numbers, averaged over the foreground classes in either."""
+    a, b = a * (b != IGNORE), b * (b != IGNORE)
     masks = ((a == c, b == c) for c in range(1, int(max(a.max(), b.max())) + 1))
     scores = [dice(*pair) for pair in masks if pair[0].any() or pair[1].any()]
     return float(np.mean(scores)) if scores else 1.0

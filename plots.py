@@ -5,6 +5,7 @@ python plots.py RUN... [--out compare.png]
 
 import argparse
 import csv
+import glob
 import json
 import math
 import statistics
@@ -20,7 +21,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from scipy import ndimage
 
-import files
+from support import files
 
 matplotlib.rcParams.update(
     {
@@ -239,9 +240,7 @@ def dsal_rounds(
 # Several runs ------------------------------------------------------------------------------------
 
 
-def _band(
-    ax: Axes, curves: Sequence[Sequence[tuple[float, float]]], label: str, colour: str
-) -> None:
+def _band(ax: Axes, curves: Sequence[Sequence[tuple[float, Any]]], label: str, colour: str) -> None:
     """The mean of several runs' (x, y) points, and the range between the runs."""
     length = min(map(len, curves))
     if length:
@@ -255,7 +254,7 @@ def _label_curve(
 ) -> None:
     key = "val_dice" if any(rounds[0]["dice"] is None for rounds in runs) else "dice"
     if all(len(rounds) > 1 and rounds[0]["labelled"] == rounds[-1]["labelled"] for rounds in runs):
-        level = statistics.fmean(rounds[-1][key] for rounds in runs)  # `full` spends all at once
+        level = np.mean([rounds[-1][key] or 0 for rounds in runs])  # `full` spends all at once
         ax.axhline(level, color=colour, linestyle="--", label=label)
     else:
         _band(ax, [[(r["labelled"], r[key]) for r in rounds] for rounds in runs], label, colour)
@@ -290,13 +289,22 @@ def boxes(path: Path, rows: dict[str, dict[str, np.ndarray]], titles: Sequence[s
 def compare(folders: Sequence[Path], path: Path) -> None:
     """Runs that differ only in their seeds form a group, drawn as its mean and range."""
     groups: dict[str, list[dict[str, Any]]] = {}
+    data: dict[Path, dict[str, str]] = {}
     for folder in folders:
         if not (folder / "results.json").is_file():
             raise files.InputError(f"{folder} is not a finished run: it has no results.json.")
         with files.reading(folder):
-            settings = json.loads((folder / "config.json").read_bytes())["settings"]
+            config = json.loads((folder / "config.json").read_bytes())
             results = json.loads((folder / "results.json").read_bytes())
-        settings = {key: value for key, value in settings.items() if not key.endswith("seed")}
+        if not results["val"]:
+            raise files.InputError(f"{folder} has no scores: its validation masks mark nothing.")
+        settings = {k: v for k, v in config["settings"].items() if not k.endswith("seed")}
+        if settings["data"] == "folder":
+            sums = dict(
+                one.split(" ") for split in config["cases"].values() for one in split.values()
+            )
+            data[folder] = sums
+            settings["data"] = next(f"that of {one}" for one in data if _same_data(data[one], sums))
         groups.setdefault(json.dumps(settings), []).append(results | {"log": _read_log(folder)})
     split = "test" if all(run["test"] for runs in groups.values() for run in runs) else "val"
     kinds = sorted({"rounds" in runs[0] for runs in groups.values()})
@@ -307,7 +315,9 @@ def compare(folders: Sequence[Path], path: Path) -> None:
         if "rounds" in runs[0]:
             _label_curve(ax, [run["rounds"] for run in runs], name, _colour(n))
         else:
-            curves = [[(row["total_steps"], row["val_dice"]) for row in run["log"]] for run in runs]
+            curves = [
+                [(r["total_steps"], r["val_dice"] or "nan") for r in run["log"]] for run in runs
+            ]
             _band(ax, curves, name, _colour(n))
             ax.set(xlabel="step", ylabel="validation Dice %")
         ax.legend()
@@ -319,6 +329,13 @@ def compare(folders: Sequence[Path], path: Path) -> None:
     axes[0, -1].set_xlabel(f"final {split} Dice %, a dot for each run")
     _save(figure, path)
     print(f"Wrote {path}")
+
+
+def _same_data(a: dict[str, str], b: dict[str, str]) -> bool:
+    """By the checksums of images and their masks. Another --split-seed leaves out other cases."""
+    shared = a.keys() & b.keys()
+    agree = all(a[image] == b[image] for image in shared if a[image] and b[image])
+    return agree and len(shared) > 0.8 * len(a | b)
 
 
 def _distinguish(settings: Sequence[dict[str, Any]]) -> list[str]:
@@ -351,7 +368,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     arguments = parser.parse_args(argv)
     try:
-        compare(arguments.runs, arguments.out)
+        # A Windows shell leaves runs/*/ to the program.
+        runs = [
+            [run] if run.exists() else sorted(glob.glob(f"{run}/")) or [run]
+            for run in arguments.runs
+        ]
+        compare([Path(run) for found in runs for run in found], arguments.out)
     except (files.InputError, OSError, ValueError) as error:
         sys.exit(f"Error: {error}")
 

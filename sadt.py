@@ -25,9 +25,9 @@ the student's own, perturbed, must match class by class. Both are running averag
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
@@ -36,20 +36,13 @@ from torch import Tensor, nn
 import data
 import plots
 from metrics import IGNORE, seg_loss
-from run import (
-    Count,
-    Muon,
-    Positive,
-    Run,
-    Settings,
-    Share,
-    Weight,
-    find,
-    parse,
-    predict,
-    short_errors,
-)
+from support import presets
 from support.compiling import fusable
+from support.files import InputError
+from support.flags import Count, Positive, Settings, Share, Weight, parse, short_errors
+from support.muon import Muon
+from support.predict import predict
+from support.run import Run, start
 from unet import UNet
 
 Inputs = Literal["labelled+mix", "mix", "labelled+both-mixes", "labelled"]
@@ -59,14 +52,12 @@ Inputs = Literal["labelled+mix", "mix", "labelled+both-mixes", "labelled"]
 class Config(Settings):
     """Train SADT, or a baseline, on a few labelled images and many unlabelled ones."""
 
-    # The defaults are the `paper` preset on ACDC. In brackets: where each value comes from.
-    # What is marked "ours" and is False serves `fast` alone: skip it on a first reading.
-    method: Literal["sadt", "bcp", "supervised"] = "sadt"  # the baselines only change settings
+    # These defaults are the `paper` preset on ACDC; support/presets.py has the others. In brackets
+    # is where each value comes from. A new field is a new flag.
+    # The labels, the network and its training:
     ratio: Share = 0.1  # share of the training cases that keep their labels; 1 for a folder
     width: Positive = 16  # channels of the U-Net's first level (BCP)
     dropout: bool = True  # in the U-Net's encoder (BCP)
-    fold: bool = False  # the U-Net works at half size, with 2 x 2 pixels as channels (ours)
-    grow: bool = False  # images start small, and reach --size in stage 2's last quarter (ours)
     batch: Annotated[int, 4, 4096] = 24  # half labelled, half not; a multiple of 4 (Sec. 4.3)
     pretrain_steps: Count = 10_000  # of stage 1 (Sec. 4.3)
     steps: Count = 30_000  # T, of stage 2 (Sec. 4.3)
@@ -75,17 +66,16 @@ class Config(Settings):
     lr_end: Share = 0.1  # and at its end, as a share of that (Sec. 4.3)
     weight_decay: Weight = 5e-4  # (Sec. 4.3)
     ema: Share = 0.999  # the alpha of Sec. 3.1: how much of itself a teacher keeps
+    # Copy-paste:
     box: Share = 2 / 3  # the beta of Sec. 3.2: the side of M_cut's box
     pretrain_on: Inputs = "labelled+mix"  # what stage 1 sees (Sec. 3.2; ablated in Table 6)
     beta_0: Share = 0.02  # share of pseudo-labels filtered at first (ours); 0: no filter (Table 7)
-    filter_per_class: bool = False  # an entropy threshold for each foreground class (ours)
     largest_component: bool = False  # pseudo-labels keep one region a class (BCP; for hearts only)
     alpha: Weight = 0.5  # weight of pseudo-labelled pixels in Eq. 3-4 (BCP)
-    pool_regions: bool = False  # L_part pools X_in's and X_out's regions by kind of label (ours)
     lambda_sup: Weight = 1.0  # weight of L_sup (Sec. 3.1); 0: none (Table 8)
+    # The contrastive loss and its perturbations:
     lambda_d: Weight = 0.5  # weight of the deep contrastive loss (Sec. 4.5.5); 0: none (Table 10)
     lambda_s: Weight = 0.5  # weight of the shallow contrastive loss (Sec. 4.5.5)
-    one_pair: bool = False  # L_sup and L_contra see two images of the batch, to save time (ours)
     lambda_consistency: Weight = 0.0  # weight of the loss that Table 8's last row tries and drops
     tau: Annotated[float, 0.02, 100] = 0.5  # the temperature of Eq. 6 (ELN)
     cross_batch: bool = True  # a patch runs through every image of the batch (Sec. 2.3; ELN)
@@ -93,33 +83,13 @@ class Config(Settings):
     patches: Positive = 8  # patches sampled from each feature space in a step (ours)
     k: Annotated[int, 0, 4] = 2  # K, the most perturbations in a step (Sec. 4.5.4); 0: none
     fixed_perturbations: bool = False  # always the pool's first K, at one strength (Table 9)
-
-
-def preset(cfg: Config) -> dict[str, Any]:
-    """What --data, --preset and --method change in the defaults above. A flag overrides it."""
-    values: dict[str, Any] = {"largest_component": cfg.data in ("acdc", "synthetic")}
-    if cfg.data not in data.NAMED:
-        values |= dict(ratio=1.0)
-    if cfg.data in data.ISIC_FOLDERS:  # Sec. 4.3; the size is UGCL's
-        values |= dict(size=(224, 224), batch=16, pretrain_steps=2000, steps=6000)
-    if cfg.preset != "paper":  # our recipe for short runs; docs/sadt.md gives the reasons
-        values |= dict(size=(160, 160), fold=True, batch=12, pretrain_steps=500, steps=12_000)
-        values |= dict(optimizer="muon", lr=3e-3, lr_end=0.02, weight_decay=0.01, ema=0.99)
-        values |= dict(dropout=False, zoom=0.3, jitter=0.2, beta_0=0.2, filter_per_class=True)
-        values |= dict(pool_regions=True, one_pair=True)
-        values |= dict(lambda_sup=0.5, lambda_d=0.25, lambda_s=0.25)
-        values |= dict(views=True, one_region=cfg.data == "acdc")
-    if cfg.preset == "fast" and cfg.data == "acdc":  # the myocardium is a few pixels thick
-        values |= dict(size=(224, 224), grow=True, steps=10_000)
-    if cfg.preset == "demo":
-        values |= dict(size=(64, 64), fold=False, width=8, pretrain_steps=300, steps=900, ema=0.98)
-    if cfg.method == "bcp":
-        values |= dict(pretrain_on="mix", beta_0=0.0, lambda_sup=0.0, lambda_d=0.0, lambda_s=0.0)
-        if cfg.preset == "paper":
-            values |= dict(ema=0.99, lr_end=1.0, weight_decay=1e-4)
-    if cfg.method == "supervised":
-        values |= dict(pretrain_on="labelled")
-    return values
+    # Baselines, and what `fast` adds to the paper:
+    method: Literal["sadt", "bcp", "supervised"] = "sadt"  # the baselines only change settings
+    fold: bool = False  # the U-Net works at half size, with 2 x 2 pixels as channels (ours)
+    grow: bool = False  # images start small, and reach --size in stage 2's last quarter (ours)
+    filter_per_class: bool = False  # an entropy threshold for each foreground class (ours)
+    pool_regions: bool = False  # L_part pools X_in's and X_out's regions by kind of label (ours)
+    one_pair: bool = False  # L_sup and L_contra see two images of the batch, to save time (ours)
 
 
 # Sec. 3.1: the student and its teachers ----------------------------------------------------------
@@ -166,27 +136,27 @@ def paste(around: Tensor, inside: Tensor, M_cut: Tensor) -> Tensor:
     return torch.where(M_cut, around, inside)
 
 
-def labelled_inputs(
-    kind: Inputs, X_l: Tensor, Y_l: Tensor, M_cut: Tensor
-) -> list[tuple[Tensor, Tensor]]:
-    """The pairs (X_l, Y_l) and (X_mix, Y_mix), or the alternatives of Table 6."""
-    (X_i, X_j), (Y_i, Y_j) = X_l.chunk(2), Y_l.chunk(2)
-    pairs = [(X_l, Y_l)] if "labelled" in kind else []
+def labelled_inputs(kind: Inputs, Z_l: Tensor, M_cut: Tensor) -> list[Tensor]:
+    """X_l and X_mix, or the alternatives of Table 6. Given Y_l, their labels."""
+    Z_i, Z_j = Z_l.chunk(2)
+    inputs = [Z_l] if "labelled" in kind else []
     if "mix" in kind:
-        pairs.append((paste(X_i, X_j, M_cut), paste(Y_i, Y_j, M_cut)))
+        inputs.append(paste(Z_i, Z_j, M_cut))
     if "both" in kind:
-        pairs.append((paste(X_j, X_i, M_cut), paste(Y_j, Y_i, M_cut)))
-    return pairs
+        inputs.append(paste(Z_j, Z_i, M_cut))
+    return inputs
 
 
-def pretrain_loss(cfg: Config, unet: nn.Module, X_l: Tensor, Y_l: Tensor) -> Tensor:
+def pretrain_loss(Ps: Sequence[Tensor], Ys: Sequence[Tensor]) -> Tensor:
     """L_pre = L_seg(P_l, Y_l) + L_seg(P_mix, Y_mix)."""
-    M_cut = cut_mask(X_l, cfg.box)
-    Xs, Ys = zip(*labelled_inputs(cfg.pretrain_on, X_l, Y_l, M_cut), strict=True)
-    Ps = unet(data.jitter(torch.cat(Xs), cfg.jitter)).split([len(X) for X in Xs])
-    if cfg.pretrain_on == "mix":  # BCP scores the box and its surround apart
-        return seg_loss(Ps[0], Ys[0], M_cut) + seg_loss(Ps[0], Ys[0], ~M_cut)
     return torch.stack([seg_loss(P, Y) for P, Y in zip(Ps, Ys, strict=True)]).sum()
+
+
+def pseudo_labels(probs: Tensor, largest_component: bool) -> Tensor:
+    """Y_hat = argmax p: from (B, C, H, W) to (B, H, W)."""
+    Y_hat = probs.max(dim=1).indices.byte()
+    # From BCP, and not in SADT's text: each class keeps only its largest region.
+    return data.largest_components(Y_hat, probs.shape[1]) if largest_component else Y_hat
 
 
 def entropy(probs: Tensor) -> Tensor:
@@ -203,54 +173,12 @@ def entropy_filter(probs: Tensor, beta_t: float) -> Tensor:
     return H <= eta
 
 
-def entropy_filter_per_class(probs: Tensor, beta_t: float) -> Tensor:
-    """Ours. A heart is a few percent of the pixels, and the least sure: one eta drops most of it.
-
-    The background stays whole, as its doubtful pixels are what holds false positives down.
-    """
-    H, Y_hat = entropy(probs), probs.max(dim=1).indices  # (B, H, W)
-    foreground = torch.arange(1, probs.shape[1], device=probs.device)
-    by_class = torch.where(Y_hat.flatten() == foreground[:, None], H.flatten(), torch.nan)
-    etas = by_class.nanquantile(1 - beta_t, dim=1, interpolation="higher")  # (C - 1,)
-    return H <= F.pad(etas, (1, 0), value=torch.inf)[Y_hat]
-
-
 def bidirectional(labelled: Tensor, unlabelled: Tensor, M_cut: Tensor) -> Tensor:
     """Eq. 1 on images, Eq. 2 on labels. The "in" half of the result comes first, then "out"."""
     (i, j), (p, q) = labelled.chunk(2), unlabelled.chunk(2)
     # Eq. 1: X_in = X_j M_cut + X_p (1 - M_cut);  X_out = X_q M_cut + X_i (1 - M_cut)
-    return torch.cat([paste(j, p, M_cut), paste(q, i, M_cut)])
-
-
-class Mixed(NamedTuple):
-    X: Tensor  # X_in, then X_out: (B, channels, H, W)
-    Y: Tensor  # Y_in, then Y_out: (B, H, W)
-    M_cut: Tensor  # (H, W)
-    Y_hat: Tensor  # the pseudo-labels before the filter: (B, H, W)
-    Y_kept: Tensor  # and after it
-    probs: Tensor  # Teacher 1's, of X_u: (B, C, H, W)
-
-
-@torch.no_grad()
-def mix(cfg: Config, teacher1: nn.Module, X_l: Tensor, Y_l: Tensor, X_u: Tensor, t: int) -> Mixed:
-    """Pseudo-label the unlabelled images, filter, and copy-paste both ways (Fig. 2)."""
-    # p = f(X_u; theta_t1), and Y_hat = argmax p
-    probs = teacher1(X_u).softmax(dim=1)  # (B, C, H, W)
-    Y_hat = probs.max(dim=1).indices.to(Y_l.dtype)  # (B, H, W)
-    if cfg.largest_component:  # from BCP; not in SADT's text
-        Y_hat = data.largest_components(Y_hat, classes=probs.shape[1])
-    Y_kept = Y_hat
-    beta_t = cfg.beta_0 * (1 - t / max(1, cfg.steps))
-    if beta_t:
-        rule = entropy_filter_per_class if cfg.filter_per_class else entropy_filter
-        M_filter = rule(probs, beta_t)
-        # Departure: Eq. 2 multiplies by M_filter, which would call a filtered pixel background.
-        Y_kept = Y_hat.masked_fill(~M_filter, IGNORE)
-    M_cut = cut_mask(X_l, cfg.box)
-    X = bidirectional(X_l, X_u, M_cut)  # Eq. 1
     # Eq. 2: Y_in = Y_j M_cut + Y_hat_p (1 - M_cut) M_filter, and Y_out likewise
-    Y = bidirectional(Y_l, Y_kept, M_cut)
-    return Mixed(X, Y, M_cut, Y_hat, Y_kept, probs)
+    return torch.cat([paste(j, p, M_cut), paste(q, i, M_cut)])
 
 
 def partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Tensor:
@@ -261,18 +189,6 @@ def partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Tensor:
     # Eq. 4: L_out = L_seg(Q_out, Y_out) (1 - M_cut) + alpha L_seg(Q_out, Y_out) M_cut M_filter
     L_out = seg_loss(Q_out, Y_out, ~M_cut) + alpha * seg_loss(Q_out, Y_out, M_cut)
     return L_in + L_out
-
-
-def pooled_partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Tensor:
-    """Ours: Eq. 3-4 with the two labelled regions in one L_seg, and the two others in a second.
-
-    Around the box, a class is often only a few wrong pseudo-labels. Dice ignores size, so taken
-    there alone it drives the student hard towards them.
-    """
-    (Q_in, Q_out), (Y_in, Y_out) = Q.chunk(2), Y.chunk(2)
-    labelled = seg_loss(paste(Q_in, Q_out, M_cut), paste(Y_in, Y_out, M_cut))  # swap the boxes back
-    unlabelled = seg_loss(paste(Q_out, Q_in, M_cut), paste(Y_out, Y_in, M_cut))
-    return 2 * (labelled + alpha * unlabelled)
 
 
 # Sec. 3.3: deep-shallow spatial contrastive learning ---------------------------------------------
@@ -369,36 +285,122 @@ def perturb(f: Tensor, k: int, fixed: bool = False) -> Tensor:
     return f
 
 
-# Sec. 3.1 and 4.3: the total loss and the two stages ---------------------------------------------
+# Sec. 3.1 and 4.3: the two stages and the total loss ---------------------------------------------
 
 
-def total_loss(
-    cfg: Config, student: Network, teacher2: Network, X_l: Tensor, Y_l: Tensor, mixed: Mixed
-) -> dict[str, Tensor]:
-    """The terms of L = L_sup + L_part + L_contra (Sec. 3.1). One of weight 0 is not computed."""
-    B = len(mixed.X)
-    some = slice(0, B, B // 2 if cfg.one_pair else 1)  # the images that L_sup and L_contra see
-    pairs = [(mixed.X, mixed.Y)]
-    if cfg.lambda_sup:
-        pairs += labelled_inputs("labelled+mix", X_l[some], Y_l[some], mixed.M_cut)
-    X, Y = (torch.cat(batches) for batches in zip(*pairs, strict=True))
-    # Eq. 5: Q = f(X; theta_s), of X_in and X_out (the first B), then X_l and X_mix
-    Q, *maps = student.unet.features(data.jitter(X, cfg.jitter))  # maps: deep, then shallow
+def learning_rate(cfg: Config, progress: float) -> float:
+    """The polynomial schedule of Sec. 4.3, with UGCL's power. It restarts in each stage."""
+    return float(cfg.lr * (cfg.lr_end + (1 - cfg.lr_end) * (1 - progress) ** 0.9))
 
-    part = pooled_partial_loss if cfg.pool_regions else partial_loss
-    L = {"L_part": part(Q[:B], Y[:B], mixed.M_cut, cfg.alpha)}
-    if cfg.lambda_sup:
-        # L_sup = L_seg(Q_l + Q_mix, Y_l + Y_mix), where "+" joins two batches
-        L["L_sup"] = cfg.lambda_sup * seg_loss(Q[B:], Y[B:])
-    if cfg.lambda_d or cfg.lambda_s or cfg.lambda_consistency:
-        with torch.no_grad():
-            Q_teacher, *teacher_maps = teacher2.unet.features(X[some])
-        maps = [m[some] for m in maps]
-        L["L_contra"] = dsscl_loss(cfg, student, teacher2, maps, teacher_maps, Y[some])
-        if cfg.lambda_consistency:
-            gap = F.mse_loss(Q[some].softmax(dim=1), Q_teacher.softmax(dim=1))
-            L["L_consistency"] = cfg.lambda_consistency * gap
-    return L
+
+def pretrain(cfg: Config, run: Run, unet: UNet, stage: str, T: int) -> None:
+    """Stage 1: labelled images alone. `unet` ends with its best weights on validation."""
+    optimizer = make_optimizer(cfg, unet)
+    for t in run.steps(stage, T, unet, save=[unet, optimizer], scale=growth(cfg, stage)):
+        X_l, Y_l = run.labelled.sample(cfg.batch // 2)
+        M_cut = cut_mask(X_l, cfg.box)
+        Xs = labelled_inputs(cfg.pretrain_on, X_l, M_cut)  # X_l and X_mix
+        Ys = labelled_inputs(cfg.pretrain_on, Y_l, M_cut)
+        Ps = unet(data.jitter(torch.cat(Xs), cfg.jitter)).split([len(X) for X in Xs])
+        L_pre = bcp_loss(Ps[0], Ys[0], M_cut) if cfg.pretrain_on == "mix" else pretrain_loss(Ps, Ys)
+
+        optimizer.param_groups[0]["lr"] = learning_rate(cfg, t / T)
+        optimizer.zero_grad()
+        L_pre.backward()
+        optimizer.step()
+        run.log(L_pre=L_pre)
+
+
+def self_train(cfg: Config, run: Run, student: Network, stage: str, T: int) -> None:
+    """Stage 2 (Fig. 2): the student and both teachers start from stage 1's weights."""
+    # With one start and one EMA rule, the teachers' U-Nets keep equal weights: they differ in role
+    # alone. Both stay in train mode, with dropout and batch statistics, as BCP's teacher does.
+    teacher1 = run.place(copy.deepcopy(student.unet)).requires_grad_(False)
+    teacher2 = run.place(copy.deepcopy(student)).requires_grad_(False)
+    optimizer = make_optimizer(cfg, student)
+    parts, B = (student, teacher1, teacher2, optimizer), cfg.batch // 2
+    filter_rule = entropy_filter_per_class if cfg.filter_per_class else entropy_filter
+    part_rule = pooled_partial_loss if cfg.pool_regions else partial_loss
+    some = slice(0, B, B // 2 if cfg.one_pair else 1)  # in the paper, all of a batch
+
+    for t in run.steps(stage, T, student.unet, save=parts, scale=growth(cfg, stage)):
+        X_l, Y_l = run.labelled.sample(B)  # (B, channels, H, W) and (B, H, W)
+        X_u, _ = run.unlabelled.sample(B)
+
+        probs = teacher1(X_u).softmax(dim=1)  # p = f(X_u; theta_t1): (B, C, H, W)
+        Y_kept = Y_hat = pseudo_labels(probs, cfg.largest_component)
+        if beta_t := cfg.beta_0 * (1 - t / T):
+            # Departure: Eq. 2 multiplies by M_filter, which would call a filtered pixel background.
+            Y_kept = Y_hat.masked_fill(~filter_rule(probs, beta_t), IGNORE)
+        M_cut = cut_mask(X_l, cfg.box)
+        X = bidirectional(X_l, X_u, M_cut)  # Eq. 1: X_in, then X_out
+        Y = bidirectional(Y_l, Y_kept, M_cut)  # Eq. 2
+        Xs = labelled_inputs("labelled+mix", X_l[some], M_cut) if cfg.lambda_sup else []
+        Ys = labelled_inputs("labelled+mix", Y_l[some], M_cut) if cfg.lambda_sup else []
+
+        # Eq. 5: Q = f(X; theta_s), of X_in and X_out (the first B), then of X_l and X_mix
+        Q, *maps = student.unet.features(data.jitter(torch.cat([X, *Xs]), cfg.jitter))
+        L_part = part_rule(Q[:B], Y, M_cut, cfg.alpha)  # Eq. 3-4
+        L_sup = L_contra = Q.new_zeros(())  # a term of weight 0 is not worked out
+        if cfg.lambda_sup:  # L_seg(Q_l + Q_mix, Y_l + Y_mix), where "+" joins two batches
+            L_sup = cfg.lambda_sup * seg_loss(Q[B:], torch.cat(Ys))
+        if cfg.lambda_d or cfg.lambda_s or cfg.lambda_consistency:
+            Q_teacher, *teacher_maps = teacher2.unet.features(X[some])  # deep, then shallow
+            maps = [m[some] for m in maps]
+            L_contra = dsscl_loss(cfg, student, teacher2, maps, teacher_maps, Y[some])  # Eq. 6
+            if cfg.lambda_consistency:
+                L_contra = L_contra + cfg.lambda_consistency * consistency_loss(Q[some], Q_teacher)
+        L = L_sup + L_part + L_contra
+
+        optimizer.param_groups[0]["lr"] = learning_rate(cfg, t / T)
+        optimizer.zero_grad()
+        L.backward()
+        optimizer.step()
+        ema_update(teacher1, student.unet, cfg.ema)
+        ema_update(teacher2, student, cfg.ema)
+
+        run.log(L_part=L_part, L_sup=L_sup, L_contra=L_contra)
+        run.log(predicted=run.shares(Y_hat), kept=run.shares(Y_kept))
+        if t == 0:
+            plots.sadt_step(run.out, X_u, entropy(probs), X, Y, M_cut, Y_hat, Y_kept)
+
+
+# Baselines, and what is ours ---------------------------------------------------------------------
+
+
+def bcp_loss(P_mix: Tensor, Y_mix: Tensor, M_cut: Tensor) -> Tensor:
+    """BCP's stage 1 sees X_mix alone, and scores the box and its surround apart."""
+    return seg_loss(P_mix, Y_mix, M_cut) + seg_loss(P_mix, Y_mix, ~M_cut)
+
+
+def consistency_loss(Q: Tensor, Q_teacher: Tensor) -> Tensor:
+    """What the last row of Table 8 tries, and drops."""
+    return F.mse_loss(Q.softmax(dim=1), Q_teacher.softmax(dim=1))
+
+
+def entropy_filter_per_class(probs: Tensor, beta_t: float) -> Tensor:
+    """Ours. A heart is a few percent of the pixels, and the least sure: one eta drops most of it.
+
+    The background stays whole, as its doubtful pixels are what holds false positives down.
+    """
+    H, Y_hat = entropy(probs), probs.max(dim=1).indices  # (B, H, W)
+    foreground = torch.arange(1, probs.shape[1], device=probs.device)
+    step = 1 + H.numel() // 2**22  # nanquantile takes only so many values
+    by_class = H.flatten()[::step].where(Y_hat.flatten()[::step] == foreground[:, None], torch.nan)
+    etas = by_class.nanquantile(1 - beta_t, dim=1, interpolation="higher")  # (C - 1,)
+    return H <= F.pad(etas, (1, 0), value=torch.inf).nan_to_num(torch.inf)[Y_hat]
+
+
+def pooled_partial_loss(Q: Tensor, Y: Tensor, M_cut: Tensor, alpha: float) -> Tensor:
+    """Ours: Eq. 3-4 with the two labelled regions in one L_seg, and the two others in a second.
+
+    Around the box, a class is often only a few wrong pseudo-labels. Dice ignores size, so taken
+    there alone it drives the student hard towards them.
+    """
+    (Q_in, Q_out), (Y_in, Y_out) = Q.chunk(2), Y.chunk(2)
+    labelled = seg_loss(paste(Q_in, Q_out, M_cut), paste(Y_in, Y_out, M_cut))  # swap the boxes back
+    unlabelled = seg_loss(paste(Q_out, Q_in, M_cut), paste(Y_out, Y_in, M_cut))
+    return 2 * (labelled + alpha * unlabelled)
 
 
 def make_optimizer(cfg: Config, net: nn.Module) -> torch.optim.Optimizer:
@@ -410,80 +412,42 @@ def make_optimizer(cfg: Config, net: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(net.parameters(), momentum=0.9, weight_decay=cfg.weight_decay)
 
 
-def learning_rate(cfg: Config, progress: float) -> float:
-    """The polynomial schedule of Sec. 4.3, with UGCL's power. It restarts in each stage."""
-    return float(cfg.lr * (cfg.lr_end + (1 - cfg.lr_end) * (1 - progress) ** 0.9))
-
-
-def image_scale(cfg: Config, t: int) -> float:
+def growth(cfg: Config, stage: str) -> Callable[[int], float]:
     """Ours: with `grow`, stage 2's quarters see 4/7, 5/7, 6/7 and the whole of each side."""
-    quarters_left = 4 * max(0, cfg.steps - 1 - t) // max(1, cfg.steps)
-    return 1 - quarters_left / 7 if cfg.grow else 1
+
+    def scale(t: int) -> float:
+        steps_left = max(0, cfg.steps - 1 - t * (stage == "self-training"))
+        return 1 - cfg.grow * (4 * steps_left // max(1, cfg.steps)) / 7
+
+    return scale
 
 
-def pretrain(cfg: Config, run: Run, unet: UNet) -> None:
-    """Stage 1: labelled images alone. `unet` ends with its best weights on validation."""
-    optimizer = make_optimizer(cfg, unet)
-    run.resize(image_scale(cfg, 0))
-    for t in run.steps("pre-training", cfg.pretrain_steps, unet, [unet, optimizer]):
-        X_l, Y_l = run.batch("labelled", cfg.batch // 2)
-        L_pre = pretrain_loss(cfg, unet, X_l, Y_l)
-        run.descend(optimizer, learning_rate(cfg, t / cfg.pretrain_steps), L_pre=L_pre)
+# The command -------------------------------------------------------------------------------------
 
 
-def self_train(cfg: Config, run: Run, student: Network) -> None:
-    """Stage 2: the student and both teachers start from stage 1's weights."""
-    # With one start and one EMA rule, the teachers' U-Nets keep equal weights: they differ in role
-    # alone. Both stay in train mode, with dropout and batch statistics, as BCP's teacher does.
-    teacher1 = run.place(copy.deepcopy(student.unet)).requires_grad_(False)
-    teacher2 = run.place(copy.deepcopy(student)).requires_grad_(False)
-    optimizer = make_optimizer(cfg, student)
-    parts = (student, teacher1, teacher2, optimizer)
-    for t in run.steps("self-training", cfg.steps, student.unet, parts):
-        lr = learning_rate(cfg, t / cfg.steps)
-        run.resize(image_scale(cfg, t))
-        X_l, Y_l = run.batch("labelled", cfg.batch // 2)
-        if cfg.method == "supervised":  # stage 1 goes on, so that all methods take as many steps
-            run.descend(optimizer, lr, L_sup=pretrain_loss(cfg, student.unet, X_l, Y_l))
-            continue
-        X_u, _ = run.batch("unlabelled", cfg.batch // 2)
-        mixed = mix(cfg, teacher1, X_l, Y_l, X_u, t)
-        run.descend(optimizer, lr, **total_loss(cfg, student, teacher2, X_l, Y_l, mixed))
-        ema_update(teacher1, student.unet, cfg.ema)
-        ema_update(teacher2, student, cfg.ema)
-
-        run.log_shares(predicted=mixed.Y_hat, kept=mixed.Y_kept)
-        if t == 0:
-            plots.sadt_step(run.out, X_u, entropy(mixed.probs), *mixed[:-1])
-    run.resize(1)
-
-
-# The command: nothing below is method ------------------------------------------------------------
-
-
+@short_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    with short_errors():
-        cfg = parse(Config, preset, "isic2018", argv, usual_data="acdc")
-        if cfg.predict is not None:
-            return predict(cfg)
-        if cfg.batch % 4:
-            raise data.InputError("--batch must be a multiple of 4, to split into i, j, p and q.")
-        first_size = data.scaled(cfg.size, image_scale(cfg, 0))
-        if cfg.fold and cfg.pretrain_on == "mix" and (cfg.batch, *first_size) == (4, 32, 32):
-            raise data.InputError("BatchNorm would see a single value. Raise --size or --batch.")
-        splits = data.semi_supervised(cfg.data, find(cfg, isic_test_share=0.3), cfg.ratio)
-        run = Run("sadt", cfg, splits)
-        slower = {"sadt": 2.0, "bcp": 3, "supervised": 1}[cfg.method]  # stage 2's step over 1's
-        slower *= 1.4 if cfg.grow else 1  # and the mean step's over one at the first size
-        run.plan(cfg.pretrain_steps + cfg.steps, cost=cfg.pretrain_steps + slower * cfg.steps)
-        student = run.place(Network(cfg, run.channels, run.classes))
+    cfg = parse(Config, presets.sadt, argv)
+    if cfg.predict is not None:
+        return predict(cfg)
+    if cfg.batch % 4:
+        raise InputError("--batch must be a multiple of 4, to split into i, j, p and q.")
+    first_size = data.scaled(cfg.size, growth(cfg, "pre-training")(0))
+    if cfg.fold and cfg.pretrain_on == "mix" and (cfg.batch, *first_size) == (4, 32, 32):
+        raise InputError("BatchNorm would see a single value. Raise --size or --batch.")
 
-        pretrain(cfg, run, student.unet)
+    with start(__file__, cfg, data.semi_supervised) as run:
+        run.planned = cfg.pretrain_steps + cfg.steps
+        student = run.place(Network(cfg, run.channels, run.classes))
+        pretrain(cfg, run, student.unet, "pre-training", cfg.pretrain_steps)
         stage_1 = run.once("stage 1", run.dice, student.unet)
-        self_train(cfg, run, student)
+        if cfg.method == "supervised":  # stage 1 goes on, so that all methods take as many steps
+            pretrain(cfg, run, student.unet, "self-training", cfg.steps)
+        else:
+            self_train(cfg, run, student, "self-training", cfg.steps)
 
         plots.summary(run.out, run.examples(student.unet))
-        run.finish(student.unet, labelled=len(run.scans["labelled"].images), pretrain=stage_1)
+        run.finish(student.unet, labelled=len(run.labelled.images), pretrain=stage_1)
 
 
 if __name__ == "__main__":

@@ -1,143 +1,49 @@
-"""Every test. They need no data set: each makes its own tensors and files."""
+"""The equations, their wiring, the networks and the scores, on synthetic tensors.
 
-import collections
+The tests of everything else lie in support/.
+"""
+
 import copy
-import csv
 import dataclasses
-import gzip
-import http.server
-import io
+import importlib.util
 import itertools
-import json
 import math
-import re
-import shutil
-import subprocess
-import sys
-import threading
-import time
-import unicodedata
-import zipfile
-from pathlib import Path
+import types
 
-import h5py
-import nibabel
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageFilter
-from scipy import ndimage, stats
+from scipy import ndimage
 
 import data
 import dsal
-import files
 import metrics
-import plots
-import run
 import sadt
 import unet
-from benchmarks import reproduce
-from files import InputError
 from metrics import IGNORE, seg_loss
+from support import scans, scoring
+from support.device import place
+from support.muon import Muon
 
-HERE = Path(__file__).parent
 CPU = torch.device("cpu")
 needs_crf = pytest.mark.skipif(
-    not dsal.importlib.util.find_spec("pydensecrf"), reason="pydensecrf2 is not installed"
+    not importlib.util.find_spec("pydensecrf"), reason="pydensecrf2 is not installed"
 )
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 
-TINY = "--size 32 --width 2 --batch 4 --device cpu".split()
-SHORT = {
-    sadt: [*TINY, *"--pretrain-steps 3 --steps 5".split()],
-    dsal: [*TINY, *"--steps 4 --round-steps 2 --rounds 2 --k-strong 2 --no-crf".split()],
-}
-
 
 @pytest.fixture(autouse=True)
-def quick_and_isolated(request, tmp_path, monkeypatch):
+def seed():
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    monkeypatch.chdir(tmp_path)
-    if "figures" not in request.node.name:  # drawing takes longer than these runs do
-        for name in ("summary", "sadt_step", "dsal_heads", "dsal_rounds"):
-            monkeypatch.setattr(plots, name, lambda *arguments: None)
-
-
-def train(script, *flags, out="out"):
-    script.main([*SHORT[script], *map(str, flags), "--out", str(out)])
-    return json.loads(Path(out, "results.json").read_text())
-
-
-def refusal(script, *flags):
-    with pytest.raises(SystemExit) as stop:
-        script.main([*SHORT[script], *map(str, flags)])
-    assert isinstance(stop.value.code, str) and "\n" not in stop.value.code
-    return stop.value.code
-
-
-def table(path):
-    with open(path, encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def weights(out):
-    return torch.load(Path(out, "model.pt"), weights_only=True)["weights"]
-
-
-def same_weights(a, b):
-    return all(
-        torch.equal(x, y) for x, y in zip(weights(a).values(), weights(b).values(), strict=True)
-    )
 
 
 def disc(shape=(40, 48), centre=(18, 22), radius=11):
     y, x = np.indices(shape)
     return np.hypot(y - centre[0], x - centre[1]) < radius
-
-
-def scan(n):
-    """Case n of the test folders: a bright disc in noise, and its mask."""
-    rng = np.random.default_rng(n)
-    mask = disc(centre=rng.integers(14, 26, 2), radius=rng.integers(7, 12))
-    return (rng.integers(0, 60, mask.shape) + 150 * mask).astype(np.uint8), mask.astype(np.uint8)
-
-
-def save(path, array, **options):
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if ".nii" in path.name:
-        nibabel.save(nibabel.Nifti1Image(array.T, np.diag([1.5, 2.0, 8.0, 1.0])), path)
-    else:
-        (array if isinstance(array, Image.Image) else Image.fromarray(array)).save(path, **options)
-    return path
-
-
-def label(n, root="own", kind="png"):
-    mask = scan(n)[1]
-    save(f"{root}/masks/c{n:02}.{kind}", 255 * mask if kind == "png" else 7 * np.stack([mask] * 3))
-
-
-def folder(labelled=14, unlabelled=4, root="own", kind="png"):
-    for n in range(labelled + unlabelled):
-        image = scan(n)[0]
-        volume = np.stack([image] * 3).astype(np.int16)
-        save(f"{root}/images/c{n:02}.{kind}", image if kind == "png" else volume)
-        if n < labelled:
-            label(n, root, kind)
-    return Path(root)
-
-
-def splits_of(root):
-    found = data.find("folder", Path(root), 0, 0.3)
-    return {case.name: split for split, cases in found.items() for case in cases if case.labelled}
-
-
-def config(script, *flags):
-    return run.parse(script.Config, script.preset, "isic2017", flags)
 
 
 # Losses ------------------------------------------------------------------------------------------
@@ -219,14 +125,22 @@ def test_scores_of_empty_masks():
 def test_a_missed_class_counts_in_the_mean_and_an_absent_one_does_not():
     truth = np.zeros((1, 30, 40), np.uint8)
     truth[0, 2:9, 2:9], truth[0, 12:20, 12:20] = 1, 2
-    rows = list(run.score_case(truth * (truth == 1), truth, None, classes=4, full=True))
-    assert run.average(rows) == dict(dice=50, jaccard=50, hd95=25, asd=25, missed=1)
+    rows = list(scoring.score_case(truth * (truth == 1), truth, None, classes=4, full=True))
+    assert scoring.average(rows) == dict(dice=50, jaccard=50, hd95=25, asd=25, missed=1)
+
+
+def test_ignored_pixels_count_in_no_score():
+    truth, pred = np.uint8([[[1, 1, IGNORE, 0]]]), np.uint8([[[1, 0, 1, 0]]])
+    (row,) = scoring.score_case(pred, truth, None, classes=2, full=False)
+    assert (
+        row["dice"] == pytest.approx(100 * metrics.mean_dice(pred, truth)) == pytest.approx(200 / 3)
+    )
 
 
 def test_enlarge_is_the_argmax_of_resized_probabilities():
     probs = torch.randn(2, 4, 6, 8).softmax(dim=1)
     expected = F.interpolate(probs, (21, 17), mode="bilinear").argmax(dim=1)
-    assert np.array_equal(run.enlarge(probs, (2, 21, 17)), expected)
+    assert np.array_equal(scoring.enlarge(probs, (2, 21, 17)), expected)
 
 
 # Networks and batches ----------------------------------------------------------------------------
@@ -245,8 +159,8 @@ def test_a_folded_unet_takes_every_multiple_of_16(size):
 
 
 def test_muon_is_pytorchs_on_flattened_kernels_and_adamw_elsewhere():
-    ours = run.place(unet.UNet(1, 2, 4), CPU, bfloat16=False)
-    theirs, muon = copy.deepcopy(ours), run.Muon(ours, weight_decay=0.1)
+    ours = place(unet.UNet(1, 2, 4), CPU, bfloat16=False)
+    theirs, muon = copy.deepcopy(ours), Muon(ours, weight_decay=0.1)
     kernel, start = ours.trunk.down[1][0].weight, theirs.trunk.down[1][0].weight.flatten(1).detach()
     flat = torch.nn.Parameter(start.clone())
     options = dict(lr=1e-3 * muon.RATE, weight_decay=0.1, momentum=0.9, ns_steps=4)
@@ -272,7 +186,7 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 
 def test_bfloat16_and_channels_last_change_the_output_only_by_rounding():
     net, x = unet.UNet(1, 3, 4).eval(), torch.rand(2, 1, 32, 48)
-    fast = run.place(copy.deepcopy(net), CPU, bfloat16=True)
+    fast = place(copy.deepcopy(net), CPU, bfloat16=True)
     assert torch.allclose(fast(x), net(x), atol=0.02) and fast(x).dtype == torch.float32
     assert all(m.dtype == torch.bfloat16 and m.stride(1) == 1 for m in fast.features(x)[1:])
 
@@ -303,10 +217,17 @@ def test_views_are_the_flips_of_training_each_undone(flips):
 
 def test_one_region_joins_classes_and_slices():
     mask = np.array([[[1, 0, 0, 3, 3]], [[2, 0, 0, 0, 0]], [[2, 0, 1, 0, 0]]], np.uint8)
-    encoding = data.Encoding((32, 32), "min-max", 1, None, one_region=True)
+    encoding = scans.Encoding((32, 32), "min-max", 1, None, one_region=True)
     assert np.array_equal(encoding.tidy(mask), mask * [1, 0, 0, 0, 0])
     assert not encoding.tidy(0 * mask).any()
     assert np.array_equal(dataclasses.replace(encoding, one_region=False).tidy(mask), mask)
+
+
+def test_a_batch_repeats_no_slice_while_others_are_left():
+    labels = torch.arange(5).byte()[:, None, None].expand(5, 16, 16)
+    X, Y = data.Batches(labels[:, None].half(), labels).sample(12)
+    assert torch.equal(X[:, 0].round(), Y.float())
+    assert sorted(Y[:, 0, 0].bincount().tolist()) == [2, 2, 2, 3, 3]
 
 
 def test_rotation_is_rigid_on_a_non_square_image():
@@ -348,67 +269,125 @@ def test_sadt_eq1_copy_paste():
     assert torch.equal(X_out, X_q * M + X_i * (1 - M))
 
 
-def mixed_batch(t=0):
-    """A batch whose "images" are the teacher's logits, so that its pseudo-labels are known."""
-    X_l, X_u = torch.randn(2, 4, 3, 9, 9)
-    Y_l = random_labels(4, 9, 9)
-    return (
-        Y_l,
-        X_u,
-        sadt.mix(sadt.Config(steps=10, beta_0=0.2), torch.nn.Identity(), X_l, Y_l, X_u, t),
-    )
+class Loop:
+    """In the place of a Run: fixed batches, the steps asked for, and a record of what is logged."""
+
+    def __init__(self, at=(0,), device=CPU):
+        self.at, self.device, self.logged, self.out, self.merits = at, device, {}, None, []
+        self.X_l, self.X_u = torch.rand(2, 4, 1, 32, 32, device=device)
+        self.Y_l = torch.randint(3, (4, 32, 32), device=device, dtype=torch.uint8)
+        self.labelled = types.SimpleNamespace(
+            images=self.X_l, sample=lambda B: (self.X_l, self.Y_l)
+        )
+        self.unlabelled = types.SimpleNamespace(sample=lambda B: (self.X_u, None))
+
+    def steps(self, stage, count, net, save, *_, **named):
+        self.parts = save
+        return self.at
+
+    def place(self, net):
+        return net.to(self.device)
+
+    def shares(self, labels):
+        return labels
+
+    def log(self, **values):
+        self.logged |= values
+
+
+def sadt_step(t=1, device=CPU, **settings):
+    """Step t of 10 of stage 2, through the real loop. In eval mode, so that it can be repeated."""
+    cfg, loop = sadt.Config(width=2, batch=8, patch=4, **settings), Loop([t], device)
+    loop.student = loop.place(sadt.Network(cfg, 1, 3)).eval()
+    loop.before = copy.deepcopy(loop.student).requires_grad_(False)
+    torch.manual_seed(1)
+    loop.M_cut = sadt.cut_mask(loop.X_l, cfg.box)
+    torch.manual_seed(1)
+    sadt.self_train(cfg, loop, loop.student, "self-training", 10)
+    return loop
 
 
 def test_sadt_eq2_labels():
-    Y_l, X_u, mixed = mixed_batch()
-    M, (Y_i, Y_j), (Y_p, Y_q) = mixed.M_cut.long(), Y_l.chunk(2), X_u.argmax(dim=1).chunk(2)
-    F_p, F_q = sadt.entropy_filter(X_u.softmax(dim=1), 0.2).long().chunk(2)
+    Y_l, Y_hat, M_filter = random_labels(4, 9, 9), random_labels(4, 9, 9), torch.rand(4, 9, 9) < 0.8
+    M_cut = sadt.cut_mask(Y_l, 2 / 3)
+    M, (Y_i, Y_j), (Y_p, Y_q), (F_p, F_q) = (
+        M_cut.long(),
+        *(Z.chunk(2) for Z in (Y_l, Y_hat, M_filter)),
+    )
     Y_in = Y_j * M + Y_p * ((1 - M) * F_p)
     Y_out = Y_q * (M * F_q) + Y_i * (1 - M)
     used = torch.cat([M + (1 - M) * F_p, M * F_q + (1 - M)]).bool()
-    assert torch.equal(mixed.Y.long(), torch.cat([Y_in, Y_out]).masked_fill(~used, IGNORE))
+    Y = sadt.bidirectional(Y_l, Y_hat.masked_fill(~M_filter, IGNORE), M_cut)
+    assert torch.equal(Y.long(), torch.cat([Y_in, Y_out]).masked_fill(~used, IGNORE))
 
 
 def test_sadt_eq3_eq4_partial_loss():
-    _, _, mixed = mixed_batch()
-    Q = torch.randn(4, 3, 9, 9)
-    (Q_in, Q_out), (Y_in, Y_out) = Q.chunk(2), mixed.Y.chunk(2)
-    M, (F_p, F_q) = mixed.M_cut.expand(2, 9, 9), (mixed.Y_kept != IGNORE).chunk(2)
+    Q, Y, M_cut = (
+        torch.randn(4, 3, 9, 9),
+        random_labels(4, 9, 9),
+        sadt.cut_mask(torch.empty(9, 9), 2 / 3),
+    )
+    M, (F_p, F_q) = M_cut.expand(2, 9, 9), torch.rand(2, 2, 9, 9) < 0.8
+    real, pseudo = torch.cat([M, ~M]), torch.cat([~M & F_p, M & F_q])
+    Y = Y.masked_fill(~(real | pseudo), IGNORE)
+    (Q_in, Q_out), (Y_in, Y_out) = Q.chunk(2), Y.chunk(2)
     L_in = literal_seg_loss(Q_in, Y_in, M) + 0.5 * literal_seg_loss(Q_in, Y_in, ~M & F_p)
     L_out = literal_seg_loss(Q_out, Y_out, ~M) + 0.5 * literal_seg_loss(Q_out, Y_out, M & F_q)
-    assert sadt.partial_loss(Q, mixed.Y, mixed.M_cut, 0.5) == pytest.approx(L_in + L_out)
-    real, pseudo = torch.cat([M, ~M]), torch.cat([~M & F_p, M & F_q])
-    pooled = 2 * literal_seg_loss(Q, mixed.Y, real) + literal_seg_loss(Q, mixed.Y, pseudo)
-    assert sadt.pooled_partial_loss(Q, mixed.Y, mixed.M_cut, 0.5) == pytest.approx(pooled)
-
-
-def sadt_losses(cfg, device=CPU):
-    student = run.place(
-        sadt.Network(dataclasses.replace(cfg, width=2), 1, 3),
-        device,
-        bfloat16=device.type == "cuda",
-    ).eval()
-    teacher = copy.deepcopy(student).requires_grad_(False)
-    images = torch.rand(4, 1, 32, 32, device=device)
-    labels = torch.randint(3, (4, 32, 32), device=device, dtype=torch.uint8)
-
-    def step():
-        X_l, Y_l = data.augment(images[data.draw(4, 4, device)], labels, "all", 20, cfg.zoom)
-        mixed = sadt.mix(cfg, teacher.unet, X_l, Y_l, images, 0)
-        return mixed, sadt.total_loss(cfg, student, teacher, X_l, Y_l, mixed)
-
-    return student, teacher, step
+    assert sadt.partial_loss(Q, Y, M_cut, 0.5) == pytest.approx(L_in + L_out)
+    pooled = 2 * literal_seg_loss(Q, Y, real) + literal_seg_loss(Q, Y, pseudo)
+    assert sadt.pooled_partial_loss(Q, Y, M_cut, 0.5) == pytest.approx(pooled)
 
 
 def test_sadt_eq5_the_student_sees_the_mixed_images():
-    student, teacher, step = sadt_losses(sadt.Config(patch=4))
-    mixed, losses = step()
-    assert list(losses) == ["L_part", "L_sup", "L_contra"]
-    expected = sadt.partial_loss(student.unet(mixed.X), mixed.Y, mixed.M_cut, 0.5)
-    assert losses["L_part"].item() == pytest.approx(expected.item())
-    losses["L_contra"].backward()
-    assert all(p.grad.any() for p in [*student.projectors.parameters(), next(student.parameters())])
-    assert all(p.grad is None for p in teacher.parameters())
+    loop = sadt_step(beta_0=0.2, alpha=0.3)
+    probs = loop.before.unet(loop.X_u).softmax(dim=1)
+    Y_kept = probs.argmax(dim=1).byte().masked_fill(~sadt.entropy_filter(probs, 0.18), IGNORE)
+    Q = loop.before.unet(sadt.bidirectional(loop.X_l, loop.X_u, loop.M_cut))
+    expected = sadt.partial_loss(
+        Q, sadt.bidirectional(loop.Y_l, Y_kept, loop.M_cut), loop.M_cut, 0.3
+    )
+    assert loop.logged["L_part"].item() == pytest.approx(expected.item())
+
+
+@pytest.mark.parametrize("term", ["lambda_sup", "lambda_d", "lambda_s"])
+def test_sadt_each_term_of_the_total_loss_trains_the_student(term):
+    none = dict(lambda_sup=0, lambda_d=0, lambda_s=0, weight_decay=0)
+    loops = []
+    for weights in (none, none | {term: 1}):
+        torch.manual_seed(0)
+        loops.append(sadt_step(**weights))
+    assert not torch.allclose(
+        *(loop.student.unet.trunk.up[1][0].weight.grad for loop in loops), atol=0
+    )
+    deep, shallow = (p[0].weight.grad for p in loops[1].student.projectors)
+    assert (deep is not None and deep.any()) == (term == "lambda_d")
+    assert (shallow is not None and shallow.any()) == (term == "lambda_s")
+    assert loops[1].student.projectors[0][0].in_features == 8  # the deep map is the wide one
+
+
+def test_sadt_both_teachers_follow_the_student():
+    loop = sadt_step(ema=0.75, lr=1)
+    student, teacher1, teacher2, _ = loop.parts
+    for old, new, mean in (
+        (loop.before.unet, student.unet, teacher1),
+        (loop.before, student, teacher2),
+    ):
+        old, new, mean = (
+            torch.nn.utils.parameters_to_vector(n.parameters()) for n in (old, new, mean)
+        )
+        assert (new - old).abs().max() > 1e-3 and not mean.requires_grad
+        assert torch.allclose(mean, 0.75 * old + 0.25 * new, atol=1e-6)
+
+
+def test_sadt_the_pool_perturbs_the_student_alone(monkeypatch):
+    seen = []
+    monkeypatch.setattr(sadt, "perturb", lambda f, *_: f * math.nan)
+    monkeypatch.setattr(sadt, "contrastive_loss", lambda *a: seen.append(a) or torch.zeros(()))
+    sadt_step()
+    assert len(seen) == 2
+    for f, f_teacher, *_ in seen:
+        assert f.isnan().all() and f.requires_grad
+        assert f_teacher.isfinite().all() and not f_teacher.requires_grad
 
 
 def test_sadt_eq6_contrastive_loss():
@@ -442,29 +421,25 @@ def test_sadt_eq6_patches_cross_the_batch_and_hold_several_classes():
 
 
 def test_sadt_l_pre():
-    X, Y, everywhere = torch.randn(4, 3, 6, 6), random_labels(4, 6, 6), torch.ones(6, 6, 6).bool()
+    loop, cfg = Loop(), sadt.Config(batch=8, lr=0)
+    net, X, Y = unet.UNet(1, 3, 2).eval(), loop.X_l, loop.Y_l
     torch.manual_seed(1)
     M = sadt.cut_mask(X, 2 / 3)
     X_mix, Y_mix = X[:2] * M + X[2:] * ~M, Y[:2] * M + Y[2:] * ~M
     torch.manual_seed(1)
-    assert sadt.pretrain_loss(sadt.Config(), torch.nn.Identity(), X, Y) == pytest.approx(
-        literal_seg_loss(X, Y, everywhere[:4]) + literal_seg_loss(X_mix, Y_mix, everywhere[:2])
-    )
+    sadt.pretrain(cfg, loop, net, "pre-training", 10)
+    expected = seg_loss(net(X), Y) + seg_loss(net(X_mix), Y_mix)
+    assert loop.logged["L_pre"].item() == pytest.approx(expected.item())
 
 
 @pytest.mark.parametrize("one_pair, i, j", [(False, [0, 1], [2, 3]), (True, [0], [2])])
 def test_sadt_l_sup_joins_labelled_and_mixed(one_pair, i, j):
-    cfg = sadt.Config(width=2, lambda_d=0, lambda_s=0, one_pair=one_pair)
-    student, X, Y = (
-        sadt.Network(cfg, 1, 3).eval(),
-        torch.rand(4, 1, 16, 16),
-        random_labels(4, 16, 16),
+    loop = sadt_step(one_pair=one_pair, lambda_sup=0.7)
+    X, Y = (
+        torch.cat([Z[i + j], Z[i] * loop.M_cut + Z[j] * ~loop.M_cut]) for Z in (loop.X_l, loop.Y_l)
     )
-    mixed = sadt.mix(cfg, student.unet, X, Y, torch.rand_like(X), 0)
-    X_sup, Y_sup = (torch.cat([Z[i + j], Z[i] * mixed.M_cut + Z[j] * ~mixed.M_cut]) for Z in (X, Y))
-    expected = literal_seg_loss(student.unet(X_sup).detach(), Y_sup, torch.ones_like(Y_sup))
-    L_sup = sadt.total_loss(cfg, student, student, X, Y, mixed)["L_sup"]
-    assert L_sup.item() == pytest.approx(expected, 1e-5)
+    expected = 0.7 * seg_loss(loop.before.unet(X), Y)
+    assert loop.logged["L_sup"].item() == pytest.approx(expected.item(), 1e-5)
 
 
 def test_sadt_entropy_filter_drops_the_least_sure():
@@ -479,9 +454,18 @@ def test_sadt_entropy_filter_drops_the_least_sure():
         assert kept[probs.argmax(dim=1) == c].float().mean() == pytest.approx(0.8, abs=0.03)
 
 
-@pytest.mark.parametrize("t, share", [(0, 0.2), (5, 0.1), (10, 0.0)])
-def test_sadt_beta_t_falls_linearly(t, share):
-    assert (mixed_batch(t)[2].Y_kept == IGNORE).float().mean() == pytest.approx(share, abs=0.005)
+@pytest.mark.parametrize("t, beta_t", [(1, 0.18), (5, 0.1), (9, 0.02)])
+def test_sadt_beta_t_falls_linearly(t, beta_t, monkeypatch):
+    seen, rule = [], sadt.entropy_filter
+    monkeypatch.setattr(sadt, "entropy_filter", lambda p, beta: seen.append(beta) or rule(p, beta))
+    sadt_step(t, beta_0=0.2)
+    assert seen == [pytest.approx(beta_t)]
+
+
+def test_sadt_the_filter_takes_a_batch_of_any_size():
+    probs = torch.rand(2, 2, 3000, 3000)
+    kept = sadt.entropy_filter_per_class(probs, 0.2)[probs[:, 1] > probs[:, 0]]
+    assert kept.float().mean() == pytest.approx(0.8, abs=0.01)
 
 
 def test_sadt_ema_update():
@@ -509,11 +493,12 @@ def test_sadt_schedule():
     assert rates == pytest.approx([0.01, 0.001 + 0.009 * 0.5**0.9, 0.001])
 
 
-@pytest.mark.parametrize("preset", ["paper", "fast"])
-def test_sadt_step_never_reads_a_value_back_from_the_device(preset):
+@pytest.mark.parametrize("ours", [False, True])
+def test_sadt_step_never_reads_a_value_back_from_the_device(ours):
     # A meta tensor has no values, so .item(), .cpu() or a boolean index would raise here.
-    step = sadt_losses(config(sadt, "--data", "acdc", "--preset", preset), torch.device("meta"))[2]
-    assert sum(step()[1].values()).is_meta
+    settings = dict(filter_per_class=ours, pool_regions=ours, jitter=0.2 * ours)
+    loop = sadt_step(device=torch.device("meta"), largest_component=True, **settings)
+    assert loop.logged["L_contra"].is_meta
 
 
 # DSAL's equations --------------------------------------------------------------------------------
@@ -546,8 +531,8 @@ def test_dsal_smooth_heads_are_the_blocks_interpolated():
     x, heads = torch.rand(2, 1, 32, 48), []
     for smooth in (False, True):
         torch.manual_seed(0)
-        nets = dsal.make_networks(dsal.Config(width=2, smooth_heads=smooth), channels=1, classes=3)
-        heads.append(nets.eval().members[0].heads(x))
+        net = dsal.make_network(dsal.Config(width=2, smooth_heads=smooth), channels=1, classes=3)
+        heads.append(net.eval().heads(x))
     for blocks, smooth, k in zip(*heads, (4, 2, 1), strict=True):
         small = blocks[..., ::k, ::k].detach().numpy()
         expected = ndimage.zoom(small, (1, 1, k, k), order=1, mode="nearest", grid_mode=True)
@@ -561,13 +546,41 @@ def test_dsal_mean_dsc_by_hand():
 
 def test_dsal_eq3_confidence():
     P = torch.randn(1, 2, 5, 6).softmax(dim=1)
-    assert dsal.confidence(P) == pytest.approx((P[:, 1] - 0.5).abs().mean())
+    assert dsal.confidence(P).item() == pytest.approx((P[:, 1] - 0.5).abs().mean().item())
     assert dsal.confidence(torch.full((1, 4, 2, 2), 0.25)) == 0
 
 
 def test_dsal_eq4_threshold_is_the_top_bins_edge():
     scores = np.random.default_rng(0).uniform(0.3, 0.5, 50).tolist()
     assert dsal.confidence_threshold(scores, 10) == pytest.approx(np.histogram(scores, 10)[1][-2])
+
+
+def pool_of(**cases):
+    """A pool of one-slice cases."""
+    rows = {name: slice(n, n + 1) for n, name in enumerate(cases)}
+    return scans.Scans(cases, rows, torch.stack([*cases.values()]), {})
+
+
+def test_dsal_survey_holds_the_lower_heads_against_the_final():
+    def logits(x, start, stop, height):
+        found = torch.zeros(len(x), 2, 1, 8)
+        found[:, 0], found[:, 1, :, start:stop] = height, 2 * height
+        return found
+
+    heads = lambda x: [logits(x, 0, 2, 1.0), logits(x, 2, 8, 2.0), logits(x, 0, 4, math.log(9))]  # noqa: E731
+    score = dsal.survey(types.SimpleNamespace(heads=heads), pool_of(a=torch.ones(1, 1, 8)), ["a"])[
+        "a"
+    ]
+    assert score["mask"].tolist() == [[[1, 1, 1, 1, 0, 0, 0, 0]]]
+    assert (score["mean_dsc"], score["confidence"]) == pytest.approx(((4 / 6 + 4 / 10) / 2, 0.4))
+
+
+def test_dsal_a_step_descends_the_deep_loss():
+    cfg, loop, net = dsal.Config(batch=4, lr=1e-3), Loop(), unet.DSUNet(1, 3, 2)
+    net.trunk.down[4][3].p = 0  # no dropout
+    before = dsal.deep_loss(cfg, net.heads(loop.X_l), loop.Y_l)
+    dsal.train(cfg, loop, net, 0, loop.labelled)
+    assert loop.logged["L"] == before > dsal.deep_loss(cfg, net.heads(loop.X_l), loop.Y_l)
 
 
 def test_dsal_selection_and_the_missed_lesion():
@@ -678,6 +691,24 @@ def test_dsal_baseline_uncertainties():
     assert dsal.dropout_variance(nets, x).max() > 0 and torch.equal(nets(x), before)
 
 
+@pytest.mark.parametrize("strategy", dsal.UNCERTAINTY)
+def test_dsal_baselines_query_the_least_certain(strategy, monkeypatch):
+    monkeypatch.setitem(dsal.UNCERTAINTY, strategy, lambda net, x: x[:, 0])
+    pool = pool_of(**{str(n): torch.full((1, 2, 2), n + 1.0) for n in torch.randperm(40).tolist()})
+    cfg = dsal.Config(strategy=strategy, k_strong=10, k_weak=1)
+    chosen = dsal.baseline_query(cfg, lambda x: torch.cat([-x, x], dim=1), pool, [*pool.cases])
+    assert chosen["strong"][:3] == ["39", "38", "37"] and len(chosen["strong"]) == 10
+    surest = min({*pool.cases} - {*chosen["strong"]}, key=int)
+    assert chosen["weak"] == [surest] * (strategy == "ceal")
+
+
+def test_dsal_ceal_weights_the_variance_by_the_distance_from_the_contour(monkeypatch):
+    monkeypatch.setattr(dsal, "dropout_variance", lambda net, x: torch.full_like(x[:, 0], 0.5))
+    x = torch.tensor([-1.0, -1, -1, -1, 1, 1, 1]).expand(1, 1, 3, 7)
+    found = dsal.variance_far_from_contour(lambda x: torch.cat([-x, x], dim=1), x)
+    assert found[0, 1].tolist() == [1.5, 1, 0.5, 0, 0, 0.5, 1]
+
+
 def test_dsal_rsna_learning_rate_drops_at_most_twice():
     cfg, stall = dsal.Config(lr=1, lr_patience=2), lambda best: [best, 0, 0]
     histories = (
@@ -690,780 +721,3 @@ def test_dsal_rsna_learning_rate_drops_at_most_twice():
     assert [dsal.learning_rate(cfg, 0.5, h) for h in histories] == pytest.approx(
         [1, 0.1, 0.1, 0.01, 0.01]
     )
-
-
-# Named data sets and their splits ----------------------------------------------------------------
-
-
-def made_up(count):
-    return [files.Case(f"x{n}", Path("image"), Path("mask"), True) for n in range(count)]
-
-
-@pytest.mark.parametrize("ratio, labelled", [(0.05, 91), (0.1, 181), (1, 1765)])
-def test_isic_2018_split_of_sadt(ratio, labelled):
-    splits = data.semi_supervised("isic2018", data._hold_out(made_up(2594), 0.3, 0), ratio)
-    sizes = {split: len(cases) for split, cases in splits.items()}
-    assert sizes == dict(labelled=labelled, unlabelled=1765 - labelled, val=50, test=779)
-    assert len({case.name for cases in splits.values() for case in cases}) == 2594
-    assert not any(case.mask for case in splits["unlabelled"])
-
-
-@pytest.mark.parametrize(
-    "source, total, share, sizes",
-    [("isic2017", 2000, 0.2, (540, 1000, 60, 400)), ("rsna", 189, 50 / 189, (8, 129, 2, 50))],
-)
-def test_paper_splits_of_dsal(source, total, share, sizes):
-    initial = config(dsal, "--data", source).initial
-    splits = data.active(data._hold_out(made_up(total), share, 0), initial, human=False)
-    assert tuple(map(len, splits.values())) == sizes
-    assert len({case.name for cases in splits.values() for case in cases}) == total
-
-
-@pytest.fixture(scope="module")
-def acdc(tmp_path_factory):
-    """Both layouts, with the real download's quirks, and 2 slices of 8 x 10 to a frame."""
-    root = tmp_path_factory.mktemp("acdc")
-    (root / "h5/data/slices").mkdir(parents=True)
-    for n, frame in itertools.product(range(1, 101), (1, 2)):
-        image = np.random.default_rng([n, frame]).integers(5, 900, (2, 8, 10)).astype(np.int16)
-        labels = (image % 4).astype(np.uint8)
-        stem = f"{root}/nifti/database/training/patient{n:03}/patient{n:03}"
-        number = 4 + 7 * (frame - 1) if n == 90 else frame**3
-        save(f"{stem}_frame{number:02}.nii.gz", image)
-        save(f"{stem}_frame{number:02}_gt.nii.gz", labels)
-        Path(f"{stem}_4d.nii.gz").touch()
-        with h5py.File(root / f"h5/data/patient{n:03}_frame0{frame}.h5", "w") as file:
-            file["image"], file["label"] = (image - image.min()) / np.ptp(image), labels
-        (root / f"h5/data/patient{n:03}_frame0{frame}_slice_1.h5").touch()
-    twin = root / "nifti/database/training/patient099/patient099_frame01.nii"
-    twin.write_bytes(gzip.decompress(twin.with_suffix(".nii.gz").read_bytes()))
-    return root
-
-
-def test_acdc_is_split_by_patient_and_both_layouts_agree(acdc):
-    loaded = []
-    for layout in ("nifti", "h5"):
-        found = data.find("acdc", acdc / layout, 0, 0.3)
-        splits = data.semi_supervised("acdc", found, 0.05)
-        patients = {s: {int(case.name[7:10]) for case in cases} for s, cases in splits.items()}
-        assert patients["labelled"] == {99, 38, 50}
-        assert [len(p) for p in patients.values()] == [3, 67, 10, 20]
-        assert set().union(*patients.values()) == set(range(1, 101))
-        assert len(data.semi_supervised("acdc", found, 0.1)["labelled"]) == 14
-        splits = {split: cases[:6] for split, cases in splits.items()}
-        loaded.append(data.load(splits, (32, 32), "min-max", False, CPU)[0])
-        assert loaded[-1]["unlabelled"].labels == {}
-    for nifti, h5 in zip(*(scans.values() for scans in loaded), strict=True):
-        assert torch.allclose(nifti.images, h5.images, atol=1e-3)
-        assert all(map(torch.equal, nifti.labels.values(), h5.labels.values()))
-
-
-def isic_archives():
-    for name, ending in zip(
-        data.ISIC_FOLDERS["isic2017"], (".jpg", "_segmentation.png"), strict=True
-    ):
-        content = io.BytesIO()
-        with zipfile.ZipFile(content, "w") as archive:
-            for n in range(12):
-                pixels = scan(n)[0] if ending == ".jpg" else 255 * scan(n)[1]
-                archive.write(save(f"made/x{ending}", pixels), f"{name}/ISIC_{n:07}{ending}")
-            archive.writestr(f"{name}/ISIC_0000000_superpixels.png", "not a scan")
-            archive.writestr(f"{name}/metadata.csv", "image_id")
-        yield name, content.getvalue()
-
-
-@pytest.mark.parametrize("says_length", [True, False])
-def test_a_cut_download_never_passes_for_a_whole_one(monkeypatch, says_length):
-    archives, asked = dict(isic_archives()), []
-
-    class Host(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path[1:])
-            content = archives[asked[-1]]
-            self.send_response(200)
-            if says_length:
-                self.send_header("Content-Length", str(len(content)))
-            self.end_headers()
-            self.wfile.write(content[:-200] if len(asked) == 2 else content)
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Host) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        addresses = [(name, f"http://127.0.0.1:{server.server_port}/{name}") for name in archives]
-        monkeypatch.setitem(data.ARCHIVES, "isic2017", addresses)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        assert "cut short" in refusal(sadt, "--data", "isic2017", "--download")
-        masks = data.ISIC_FOLDERS["isic2017"][1]  # as a kill -9 while unpacking would leave it
-        for n in range(5):
-            name = f".partial-{masks}/content/{masks}/ISIC_{n:07}_segmentation.png"
-            save(f"datasets/isic2017/{name}", scan(n)[1])
-        assert "--download" in refusal(sadt, "--data", "isic2017")
-        assert train(sadt, "--data", "isic2017", "--download", "--ratio", 0.5)["labelled"] == 4
-        server.shutdown()
-    images, masks = archives
-    assert asked == [images, masks, masks]
-
-
-# Files as users save them ------------------------------------------------------------------------
-
-
-def as_classes(*paths):
-    masks = [files.read_mask(path) for path in paths]
-    legend = files.Legend.of(masks)
-    return legend, [legend.classes(mask)[0] for mask in masks]
-
-
-def with_palette(indices, colours):
-    picture = Image.fromarray(indices.astype(np.uint8))
-    picture.putpalette(np.ravel(colours).tolist())
-    return picture
-
-
-def white(mask):
-    return Image.fromarray(255 * mask)
-
-
-def paint(mask, colour):
-    return (mask[..., None] * colour).astype(np.uint8)
-
-
-def grey_rim(mask):
-    return (255 * mask + 100 * (ndimage.binary_dilation(mask) & (mask == 0))).astype(np.uint8)
-
-
-BINARY_MASKS = {
-    "ones.png": lambda m: m,
-    "white.bmp": white,
-    "white.gif": white,
-    "one-bit.png": lambda m: m > 0,
-    "one-bit.tif": lambda m: m > 0,
-    "sixteen-bit.png": lambda m: m.astype(np.uint16) * 65535,
-    "float.tif": lambda m: m.astype(np.float32),
-    "palette.png": lambda m: with_palette(m, [(0, 0, 0), (128, 0, 0)]),
-    "reversed-palette.png": lambda m: with_palette(1 - m, [(255, 255, 255), (0, 0, 0)]),
-    "colourless-palette.png": lambda m: with_palette(m, [(0, 0, 0), (0, 0, 0)]),
-    "rgb.png": lambda m: white(m).convert("RGB"),
-    "rgba.png": lambda m: white(m).convert("RGBA"),
-    "red.png": lambda m: paint(m, (255, 0, 0)),
-    "red-on-white.png": lambda m: 255 - paint(m, (0, 255, 255)),
-    "clear-layer.png": lambda m: paint(m, (0, 0, 0, 255)) + np.uint8([255, 255, 255, 0]),
-    "black-on-clear.png": lambda m: paint(m, (0, 0, 0, 255)),
-    "grey-rim.png": grey_rim,
-    "white.jpg": white,
-    "rgb.JPEG": lambda m: white(m).convert("RGB"),
-}
-SMOOTHED_MASKS = {
-    "blurred.png": lambda m: white(m).filter(ImageFilter.GaussianBlur(1.5)),
-    "lanczos.png": lambda m: white(m).resize((133, 111)).resize((48, 40), Image.Resampling.LANCZOS),
-    "red.jpg": lambda m: paint(m, (255, 0, 0)),
-}
-
-
-@pytest.mark.parametrize("name", BINARY_MASKS | SMOOTHED_MASKS)
-def test_binary_masks_in_every_form(name):
-    truths = [scan(0)[1], scan(1)[1], 0 * scan(0)[1]]
-    form = (BINARY_MASKS | SMOOTHED_MASKS)[name]
-    legend, found = as_classes(*(save(f"{n}{name}", form(m)) for n, m in enumerate(truths)))
-    assert len(legend.values) == 2
-    for mask, truth in zip(found, truths, strict=True):
-        if name in SMOOTHED_MASKS:  # smoothing moves the edge itself a little
-            assert metrics.dice(mask, truth) > 0.97
-        else:
-            assert np.array_equal(mask, truth)
-
-
-def test_binary_masks_in_mixed_forms(capsys):
-    truth = scan(0)[1]
-    names = ["ones.png", "white.jpg", "one-bit.png", "rgba.png", "grey-rim.png"]
-    legend, found = as_classes(*(save(name, BINARY_MASKS[name](truth)) for name in names))
-    assert legend.values == [0, 255] and all(np.array_equal(mask, truth) for mask in found)
-    assert "grey-rim.png" in capsys.readouterr().err
-
-
-COLOURS = np.uint8([(0, 0, 0), (0, 0, 255), (0, 255, 0), (255, 0, 0)])
-CLASS_MASKS = {
-    "indices": lambda m: m,
-    "grey levels": lambda m: 85 * m,
-    "colours": lambda m: COLOURS[m],
-    "palette": lambda m: with_palette(m, COLOURS[[0, 3, 2, 1]]),
-}
-
-
-def three_classes(wall=4):
-    return (disc(centre=(20, 38), radius=6) + 2 * disc(radius=5 + wall) + disc(radius=5)).astype(
-        np.uint8
-    )
-
-
-@pytest.mark.parametrize("form", CLASS_MASKS)
-def test_a_class_keeps_its_meaning_and_comes_back_as_it_was_saved(form):
-    truths = [three_classes(), three_classes(wall=1), 3 * (three_classes() == 3).astype(np.uint8)]
-    paths = [save(f"{n}.png", CLASS_MASKS[form](m)) for n, m in enumerate(truths)]
-    legend, found = as_classes(*paths)
-    assert all(map(np.array_equal, found, truths))
-    written = files.write_mask(truths[0][None], legend, paths[0], Path("out"))
-    assert np.array_equal(Image.open(written), Image.open(paths[0]))
-
-
-@pytest.mark.parametrize("form", ["indices", "grey levels", "colours"])
-def test_several_classes_as_jpeg_are_refused(form):
-    with pytest.raises(InputError, match=r"x\.jpg.*ambiguous"):
-        as_classes(save("x.jpg", CLASS_MASKS[form](three_classes(wall=7))))
-
-
-def rotated_with_exif(pixels):
-    picture = Image.fromarray(np.rot90(pixels))
-    exif = picture.getexif()
-    exif[0x0112] = 6
-    return picture, {"exif": exif}
-
-
-IMAGES = {
-    "x.bmp": lambda p: (p, {}),
-    "x.gif": lambda p: (p, {}),
-    "x.TIF": lambda p: (p, {}),
-    "x.jpg": lambda p: (p, {"quality": 100}),
-    "rgb.png": lambda p: (Image.fromarray(p).convert("RGB"), {}),
-    "rgba.png": lambda p: (Image.fromarray(p).convert("RGBA"), {}),
-    "sixteen.png": lambda p: (p.astype(np.uint16) * 257, {}),
-    "twelve.tif": lambda p: (p.astype(np.uint16) * 16, {}),
-    "turned.png": rotated_with_exif,
-    "turned.tif": rotated_with_exif,
-    "turned.jpg": lambda p: (rotated_with_exif(p)[0], rotated_with_exif(p)[1] | {"quality": 100}),
-    "float.nii": lambda p: (p[None].astype(np.float32) / 9 - 4, {}),
-    "flat.nii.gz": lambda p: (p.astype(np.int16), {}),
-    "one-frame.nii.gz": lambda p: (p[None, None], {}),
-}
-
-
-@pytest.mark.parametrize("name", IMAGES)
-def test_images_in_every_form(name):
-    clean = files.read_image(save("clean.png", scan(0)[0]), (32, 32))
-    content, options = IMAGES[name](scan(0)[0])
-    path = save(name, content, **options)
-    assert files.measure(path).shape == (1, 40, 48)
-    found = files.read_image(path, (32, 32))
-    assert found.shape == clean.shape
-    assert np.allclose(found, clean, atol=0.02 if "jpg" in name else 1e-6)
-
-
-def test_a_messy_folder_trains_like_a_clean_one():
-    folder(root="clean"), folder()
-    for n, ending in enumerate(["_mask.png", "_segmentation.PNG", "_gt.png"]):
-        Path(f"own/masks/c0{n}.png").rename(f"own/masks/c0{n}{ending}")
-    Path("own/images/c04.png").unlink()
-    save("own/images/more/c04.BMP", Image.fromarray(scan(4)[0]).convert("RGB"))
-    for junk in (".DS_Store", "._c00.png", "Thumbs.db", "LICENSE.txt", "c00_superpixels.png"):
-        Path("own/images", junk).write_text("junk"), Path("own/masks", junk).write_text("junk")
-    train(sadt, "--data", "clean", out="a"), train(sadt, "--data", "own", out="b")
-    assert same_weights("a", "b")
-
-
-def test_mixed_sizes_modes_and_names_and_text_stays_text():
-    folder()
-    for name, pixels in {
-        "=1+1 $a_$": paint(scan(0)[0], (1, 0, 0)),
-        "é v1.2": np.full((90, 33), 7, np.uint8),
-    }.items():
-        save(f"own/images/{unicodedata.normalize('NFD', name)}.png", pixels)
-        save(f"own/masks/{name}.png", np.ones(pixels.shape[:2], np.uint8))
-    Path("own/test.list").write_bytes("\ufeffé v1.2\r\n\r\nimages\\=1+1 $a_$.png \r\n".encode())
-    assert math.isfinite(train(sadt, "--data", "own")["test"]["dice"])
-    tested = {row["case"] for row in table("out/cases.csv") if row["split"] == "test"}
-    assert tested == {"'=1+1 $a_$", "é v1.2"}
-
-
-def cut(path):
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-
-
-def oversized(path):
-    header = nibabel.Nifti1Header()
-    header.set_data_shape((4000, 4000, 900))
-    Path(path).write_bytes(header.binaryblock + bytes(4))
-
-
-FAULTS = {
-    "c15.png; is it truncated": lambda: cut(Path("own/images/c15.png")),
-    "v.nii.gz; is it truncated": lambda: cut(
-        save("own/images/v.nii.gz", np.random.rand(4, 40, 40))
-    ),
-    "stray.png has no image": lambda: save("own/masks/stray.png", scan(0)[1]),
-    "c01.png is 40 x 48, but its image": lambda: save("own/masks/c01.png", scan(0)[1].T),
-    "both belong to case 'c02'": lambda: save("own/images/c02.jpg", scan(0)[0]),
-    "both belong to case 'c03'": lambda: save("own/masks/c03_mask.png", scan(0)[1]),
-    "holds no mask": lambda: shutil.rmtree("own/masks"),
-    "limit of 64 classes": lambda: save(
-        "own/masks/c01.png", np.arange(1920, dtype="u2").reshape(40, 48)
-    ),
-    "past the limit of 64 megapixels": lambda: oversized("own/images/big.nii"),
-    "t.nii has four dimensions": lambda: save("own/images/t.nii", np.zeros((2, 3, 8, 8))),
-    "c01.png holds fractions": lambda: save(
-        "own/masks/c01.png", scan(0)[1] / np.float32(2), format="TIFF"
-    ),
-    "names 'c99'": lambda: Path("own/val.list").write_text("c99"),
-    "not UTF-8": lambda: Path("own/val.list").write_text("c01", encoding="utf-16"),
-    "in both val.list and test.list": lambda: [
-        Path(f"own/{s}.list").write_text("c01") for s in ("val", "test")
-    ],
-}
-
-
-@pytest.mark.parametrize("message", FAULTS)
-def test_a_bad_folder_is_refused_before_training(message):
-    folder(), FAULTS[message]()
-    assert message in refusal(sadt, "--data", "own")
-    assert not Path("runs").exists()
-
-
-def test_splits_are_stable_as_masks_are_added():
-    before = splits_of(folder(labelled=30, unlabelled=30))
-    after = splits_of(folder(labelled=60, unlabelled=0, root="elsewhere", kind="nii"))
-    assert before.items() <= after.items() and set(before.values()) == {"train", "val", "test"}
-
-
-def test_lists_override_the_splits_and_keep_unlisted_cases_out():
-    root = folder()
-    for split, cases in dict(train="c00 c01 c02 c15", val="c03", test="c04 c16").items():
-        (root / f"{split}.list").write_text("\n".join(cases.split()))
-    found = {s: sorted(c.name for c in cases) for s, cases in data.find("own", root, 0, 0).items()}
-    assert found == dict(train=["c00", "c01", "c02", "c15"], val=["c03"], test=["c04"])
-
-
-@pytest.mark.parametrize("script", [sadt, dsal])
-def test_five_labelled_cases_are_enough(script, capsys):
-    results = train(script, "--data", folder(labelled=5))
-    assert results["test"] is None and math.isfinite(results["val"]["dice"])
-    assert "too few labelled cases to hold out a test set" in capsys.readouterr().err
-
-
-def test_flips_are_off_for_a_folder_with_several_classes(capsys):
-    train(sadt, "--data", folder(), out="one")
-    assert "flips all" in capsys.readouterr().out
-    save("own/masks/c01.png", 128 * scan(1)[1])
-    train(sadt, "--data", "own", out="two")
-    assert "flips none" in capsys.readouterr().out
-
-
-# Flags -------------------------------------------------------------------------------------------
-
-
-@pytest.mark.parametrize(
-    "script, flags, message",
-    [
-        (sadt, "--data acdc", "Add --download"),
-        (dsal, "--data rsna", "masks are not public"),
-        (sadt, "--data acdd", "neither a data set"),
-        (sadt, "--ratio 2", "from 0 to 1"),
-        (sadt, "--ratio 0.001", "labels none. Use 0.01 or more"),
-        (sadt, "--lr nan", "--lr"),
-        (sadt, "--size 100", "multiples of 16"),
-        (sadt, "--batch 6", "multiple of 4"),
-        (sadt, "--fold --method bcp", "Raise --size or --batch"),
-        (sadt, "--fold --method bcp --size 64 --grow", "Raise --size or --batch"),
-        (sadt, "--device tpu", "not available"),
-        (sadt, "--stepz 3", "--help"),
-        (sadt, "--predict x.png", "needs --out"),
-        (dsal, "--initial 999", "must be from 3 to"),
-        (dsal, "--oracle human", "needs --data FOLDER"),
-    ],
-)
-def test_a_bad_flag_says_what_to_do(script, flags, message):
-    assert message in refusal(script, *flags.split())
-
-
-def test_a_missing_crf_library_names_the_flag(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pydensecrf", None)
-    assert "--no-crf" in refusal(dsal, "--crf", "--weak-from", 1)
-
-
-@pytest.mark.parametrize("script", [sadt, dsal])
-def test_help_explains_every_field(script, capsys):
-    with pytest.raises(SystemExit):
-        script.main(["--help"])
-    entries = re.split(r"\n  (?=--)", capsys.readouterr().out)[1:]
-    assert len(entries) == len(dataclasses.fields(script.Config))
-    assert all(re.search(r"\S\s{2,}[^[\s].*\[.*\]", entry, re.DOTALL) for entry in entries)
-
-
-def test_presets_follow_the_data_and_yield_to_flags():
-    presets = [config(sadt, "--data", name).preset for name in ("synthetic", "acdc", "mine")]
-    assert presets == ["demo", "paper", "fast"]
-    cfg = config(sadt, "--data", "acdc", "--method", "bcp", "--ema", "0.5", "--size", "64", "96")
-    assert (cfg.ema, cfg.weight_decay, cfg.size, cfg.steps) == (0.5, 1e-4, (64, 96), 30_000)
-    cfg = config(dsal, "--preset", "fast", "--epochs", "15")
-    assert [dsal.schedule(cfg, t, slices=80) for t in (0, 1)] == [150, 400]
-
-
-@pytest.mark.parametrize("script", [sadt, dsal])
-def test_the_docs_name_functions_and_tests_that_exist(script):
-    page = (HERE / "docs" / f"{script.__name__}.md").read_text(encoding="utf-8")
-    rows = re.findall(r"\| (`.*`) \| `(test_\w+)` \|", page)
-    assert len(rows) > 8
-    for functions, test in rows:
-        assert test in globals()
-        assert all(hasattr(script, name) for name in re.findall(r"`(\w+)`", functions))
-
-
-def test_the_docs_link_to_files_and_headings_that_exist():
-    pages = [HERE / "README.md", *HERE.glob("docs/*.md")]
-    text = {page: page.read_text(encoding="utf-8") for page in pages}
-    links = [(p, *link) for p in pages for link in re.findall(r"]\(([\w./]*)#?([\w-]*)\)", text[p])]
-    assert len(links) > 20
-    for page, name, anchor in links:
-        target = page.parent / name if name else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", text[target].lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
-
-
-def test_the_tables_in_the_docs_are_the_stored_scores_under_todays_presets():
-    found = reproduce.finished()
-    assert sum(map(len, found.values())) == len(list(reproduce.SCORES.glob("*.json"))) > 0
-    assert reproduce.page(found) == reproduce.PAGE.read_text(encoding="utf-8")
-
-
-def test_the_t_test_and_its_figures_pair_the_patients():
-    bcp = np.random.default_rng(0).uniform(1, 90, (3, 4))
-    found = collections.defaultdict(list)
-    for method, seeds in dict(bcp=[bcp], sadt=[bcp, bcp + [[2], [4], [6]]]).items():
-        found[f"acdc5-{method}"] = [{"patients": dict(enumerate(s.tolist()))} for s in seeds]
-    # Mean gains of 1, 2 and 3: t = 2 sqrt(3). With 2 degrees of freedom p = 1 - t / sqrt(2 + t^2).
-    assert list(reproduce.t_test(found))[1:] == [["5%, fast", *["+2.00 (p = 0.074)"] * 4]]
-    plots.boxes(Path("boxes.png"), reproduce.pairs(found), reproduce.FOUR)
-    assert np.std(Image.open("boxes.png")) > 5
-
-
-def test_plain_dice_is_that_of_the_same_training_with_one_view_and_every_region(acdc, monkeypatch):
-    shutil.copytree(acdc / "h5", "datasets/acdc")
-    monkeypatch.setattr(reproduce, "ROOT", Path()), monkeypatch.setattr(reproduce, "SCORES", Path())
-    flags = "--data acdc --preset fast --method supervised --no-grow".split()
-    fast = train(sadt, *flags)["test"]["dice"]
-    plain = train(sadt, *flags, "--no-views", "--no-one-region", out="plain")["test"]["dice"]
-    reproduce.keep("acdc", Path("out"))
-    kept = json.loads(Path("acdc.json").read_text())
-    assert kept["plain"]["dice"] == pytest.approx(plain) != fast
-    patients = [scores[0] for scores in kept["patients"].values()]
-    assert len(patients) == 20 and np.mean(patients) == pytest.approx(fast, abs=0.01)
-
-
-def test_reproduce_skips_what_is_done_unless_its_settings_changed(monkeypatch):
-    def call(flags):
-        command = f"sadt.py --data rsna --preset fast {' '.join(SHORT[sadt])} {flags}"
-        monkeypatch.setattr(reproduce, "RUNS", {"short-0": command})
-        reproduce.main([])
-        return Path("page.md").read_text(encoding="utf-8")
-
-    def start(command, **_):
-        started.append(sadt.main(command[2:]))
-
-    folder(24, 0, "datasets/rsna"), Path("page.md").write_text("<!-- recipe -->\n<!-- end -->")
-    started, places = [], dict(ROOT=Path(), SCORES=Path("scores"), PAGE=Path("page.md"))
-    for name, path in places.items():
-        monkeypatch.setattr(reproduce, name, path)
-    monkeypatch.setattr(subprocess, "call", start)
-    page = call("")
-    (results,) = Path("runs/reproduce").glob("*/results.json")
-    assert f"| None |  | 1 | {json.loads(results.read_text())['val']['dice']:.2f} |" in page
-    assert call("") == page and len(started) == 1
-    call("--lr 0.1")
-    assert len(started) == 2 and reproduce.stored("short-0")["settings"]["lr"] == 0.1
-
-
-# Whole runs --------------------------------------------------------------------------------------
-
-
-@pytest.mark.parametrize("first, second", [(3, 5), (0, 2), (2, 0), (0, 0)])
-def test_stages_take_exactly_their_steps(monkeypatch, first, second):
-    stages, descend = [], run.Run.descend
-
-    def counted(self, *arguments, **losses):
-        stages.append("L_pre" in losses)
-        descend(self, *arguments, **losses)
-
-    monkeypatch.setattr(run.Run, "descend", counted)
-    train(sadt, "--data", folder(), "--pretrain-steps", first, "--steps", second)
-    assert stages == [True] * first + [False] * second
-
-
-def test_the_seed_and_every_ablation_switch_decide_the_weights():
-    base = ["--data", folder(), "--preset", "paper", "--patch", 4]
-    train(sadt, *base, out="base"), train(sadt, *base, out="again")
-    assert same_weights("base", "again")
-    switches = (
-        "--seed 1,--method bcp,--method supervised,--pretrain-on labelled+both-mixes,--beta-0 0,"
-        "--lambda-sup 0,--lambda-d 0,--lambda-consistency 1,--k 0,--fixed-perturbations"
-    )
-    for n, switch in enumerate(switches.split(",")):
-        train(sadt, *base, *switch.split(), out=str(n))
-        assert not same_weights("base", str(n)), switch
-
-
-def test_hidden_and_test_labels_never_reach_training():
-    flags = ["--data", folder(labelled=20), "--ratio", 0.3]
-    train(sadt, *flags, out="a")
-    cases = json.loads(Path("a/config.json").read_text())["cases"]
-    for name in [*cases["unlabelled"], *cases["test"]]:
-        if Path(f"own/masks/{name}.png").exists():
-            save(f"own/masks/{name}.png", 255 * scan(99)[1])
-    train(sadt, *flags, out="b")
-    assert same_weights("a", "b")
-
-
-def test_a_batch_larger_than_the_data_and_no_unlabelled_images():
-    assert train(sadt, "--data", folder(6, 0), "--batch", 16)["labelled"] == 4
-
-
-def test_the_log_shows_a_model_that_predicts_only_background(monkeypatch):
-    forward = unet.UNet.forward
-    bias = torch.tensor([50.0, 0])[:, None, None]
-    monkeypatch.setattr(unet.UNet, "forward", lambda *arguments: forward(*arguments) + bias)
-    results = train(sadt, "--data", folder())
-    last = table("out/log.csv")[-1]
-    assert [float(last[f"{k}_1"]) for k in ("predicted", "kept", "val_predicted")] == [0, 0, 0]
-    assert float(last["predicted_0"]) == 1 and results["test"]["missed"] > 0
-
-
-@pytest.mark.parametrize("strategy", dsal.Strategy.__args__)
-def test_every_strategy_spends_its_budget(strategy):
-    flags = ["--data", folder(24, 0), "--initial", 5, "--weak-from", 2, "--strategy", strategy]
-    spent = [row["labelled"] for row in train(dsal, *flags)["rounds"]]
-    pool = len(json.loads(Path("out/config.json").read_text())["cases"]["pool"])
-    assert spent == ([5 + pool] * 3 if strategy == "full" else [5, 7, 9])
-
-
-def test_the_pool_runs_out(capsys):
-    results = train(dsal, "--data", folder(), "--initial", 5, "--k-strong", 99, "--rounds", 5)
-    assert len(results["rounds"]) == 2 and results["finished"]
-    printed = capsys.readouterr()
-    assert "pool has run out" in printed.err and "round   labelled images" in printed.out
-
-
-LEARNS = {
-    sadt: "--pretrain-steps 70 --steps 30 --lr 0.01 --width 4".split(),
-    dsal: "--steps 120 --round-steps 20 --lr 0.01 --width 4 --initial 5".split()
-    + "--weak-from 1 --k-weak 3 --bins 1".split(),
-}
-WITH_CRF = [*LEARNS[dsal], *"--crf --crf-trials 3 --crf-members 3".split()]
-
-
-def test_dsal_records_how_well_mean_dsc_ranks_the_pool():
-    train(dsal, "--data", folder(24, 0), *LEARNS[dsal])
-    query = torch.load("out/checkpoint.pt", weights_only=True)["once"]["query 1"]
-    scores, row = query["scores"], table("out/rounds.csv")[1]
-    dsc, area, dice = ([s[k] for s in scores.values()] for k in ("mean_dsc", "area", "true_dice"))
-    expected = {
-        "correlation_with_area": np.corrcoef(stats.rankdata([dsc, area], axis=1))[0, 1],
-        "correlation_with_dice": np.corrcoef(stats.rankdata([dsc, dice], axis=1))[0, 1],
-        "pool_dice": 100 * np.mean(dice),
-        "queried_dice": 100 * np.mean([scores[name]["true_dice"] for name in query["strong"]]),
-    }
-    assert {key: float(row[key]) for key in expected} == pytest.approx(expected)
-    assert metrics.rank_correlation([1, 2, 3], [5, 5, 5]) is None
-
-
-@needs_crf
-def test_dsal_sees_only_the_labels_that_it_paid_for():
-    first = train(dsal, "--data", folder(24, 0), *WITH_CRF, out="a")
-    assert [row["pseudo_labelled"] for row in first["rounds"]] == [0, 3, 3] and first["crfs"]
-    once = torch.load("a/checkpoint.pt", weights_only=True)["once"]
-    cases = json.loads(Path("a/config.json").read_text())["cases"]
-    asked = once["query 1"]["strong"] + once["query 2"]["strong"]
-    assert set(once["weak labels 1"]) <= set(once["query 2"]["scores"])  # still in the pool
-    for name in {*cases["pool"], *cases["test"]} - set(asked):
-        save(f"own/masks/{name}.png", 255 * scan(99)[1])
-    assert train(dsal, "--data", "own", *WITH_CRF, out="b")["crfs"] == first["crfs"]
-    assert same_weights("a", "b")
-
-
-def test_rsna_protocol_stops_early():
-    folder(19, 0, "datasets/rsna")
-    flags = "--data rsna --rounds 1 --lr 0 --patience 2 --steps 99 --round-steps 99".split()
-    assert [row["labelled"] for row in train(dsal, *flags)["rounds"]] == [10, 12]
-    assert [row["step"] for row in table("out/log.csv")] == "2 4 6 3 6 9".split()
-
-
-@needs_crf
-def test_figures_of_both_methods(capsys):
-    folder(24, 0)
-    Path("own/images/c00.png").rename("own/images/$x_$.png")
-    Path("own/masks/c00.png").rename("own/masks/$x_$.png")
-    Path("own/test.list").write_text("$x_$")
-    train(sadt, "--data", "own", out="a"), train(dsal, "--data", "own", *WITH_CRF, out="b")
-    shutil.copytree("a", "c")
-    plots.main(["a", "b", "c", "--out", "b/compare.png"])
-    assert re.search(r"sadt: test Dice .* 2 run", capsys.readouterr().out)
-    assert {p.stem for p in Path("a").glob("*.png")} == {"curves", "predictions", "step"}
-    expected = "curves predictions labels criterion confidence heads compare"
-    assert {p.stem for p in Path("b").glob("*.png")} == set(expected.split())
-    assert all(np.std(Image.open(path)) > 5 for path in Path().glob("[ab]/*.png"))
-
-
-# Prediction --------------------------------------------------------------------------------------
-
-
-@pytest.mark.parametrize("script, kind", [(sadt, "png"), (dsal, "nii.gz")])
-def test_predictions_reproduce_the_scores_from_the_model_alone(script, kind):
-    flags = [*LEARNS[script], "--views", "--one-region"]
-    assert train(script, "--data", folder(kind=kind), *flags)["test"]["dice"] > 60
-    Path("alone").mkdir(), shutil.copy("out/model.pt", "alone")
-    script.main(["--predict", "own/images", "--out", "alone", "--device", "cpu"])
-    assert len(list(Path("alone/predictions").iterdir())) == 18
-    for row in table("out/cases.csv"):
-        paths = [f"{place}/{row['case']}.{kind}" for place in ("alone/predictions", "own/masks")]
-        if kind == "png":
-            pred, truth = (np.asarray(Image.open(path)) for path in paths)
-        else:
-            volume, original = map(nibabel.load, paths)
-            assert np.array_equal(volume.affine, original.affine)
-            assert volume.header.get_zooms() == (1.5, 2, 8)
-            pred, truth = np.asarray(volume.dataobj), np.asarray(original.dataobj)
-            in_mm = metrics.asd(pred > 0, truth > 0, (1.5, 2, 8))
-            assert in_mm == pytest.approx(float(row["asd_mm"]))
-        assert set(np.unique(pred)) <= set(np.unique(truth))
-        assert 100 * metrics.dice(pred > 0, truth > 0) == pytest.approx(float(row["dice"]))
-
-
-@pytest.mark.parametrize(("steps", "sides"), [(8, [64, 80, 96, 112]), (1, [112]), (0, [112])])
-def test_images_grow_and_the_model_is_chosen_at_the_last_size(steps, sides, monkeypatch):
-    seen, weights = [], []
-
-    def validate(net, scans, encoding):  # each score is worse than the one before
-        seen.append(scans.images.shape[-1])
-        weights.append(run._weights(net))
-        assert all(labels.shape[-1] == seen[-1] for labels in scans.labels.values())
-        return {"val_dice": -len(seen)}
-
-    monkeypatch.setattr(run, "validate", validate)
-    loop = run.Run.steps
-    monkeypatch.setattr(run.Run, "steps", lambda *a: loop(*a, every=1))
-    train(sadt, "--data", folder(), "--size", 112, "--grow", "--steps", steps)
-    assert seen[:3] == [sides[0]] * 3 and seen[3:] == [*np.repeat(sides, steps // len(sides))]
-    first = seen.index(112, 3 if steps else 0)
-    assert torch.equal(
-        torch.load("out/model.pt")["weights"]["head.bias"], weights[first]["head.bias"]
-    )
-
-
-# Nothing lost ------------------------------------------------------------------------------------
-
-
-@pytest.mark.parametrize("script", [sadt, dsal])
-def test_interrupted_at_every_checkpoint_a_run_ends_the_same(script, monkeypatch):
-    own = ["--weak-from", 1, "--initial", 5] if script is dsal else ["--size", 64, "--grow"]
-    flags = ["--data", folder(), *own]
-    whole = train(script, *flags, out="whole")
-    original = run.Run.save
-
-    def save_and_stop(self):
-        original(self)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(run.Run, "save", save_and_stop)
-    stops = 0
-    while stops < 30:
-        try:
-            pieced = train(script, *flags, out="pieced")
-            break
-        except SystemExit as stop:
-            stops += 1
-            assert stop.code == 130
-    assert stops > 8 and pieced["test"] == whole["test"] and same_weights("whole", "pieced")
-    logs = [[row | {"seconds": 0} for row in table(f"{o}/log.csv")] for o in ("whole", "pieced")]
-    assert logs[0] == logs[1]
-
-
-def test_after_kill_9_the_same_command_ends_the_same(monkeypatch):
-    flags = ["--data", str(folder()), "--steps", "60"]
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    command = [sys.executable, HERE / "sadt.py", *SHORT[sadt], *flags, "--out", "killed"]
-    log = Path("killed/log.csv")
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
-        while child.poll() is None and not (log.exists() and "self-training" in log.read_text()):
-            time.sleep(0.01)
-        child.kill()
-    assert log.exists() and not Path("killed/results.json").exists()
-    train(sadt, *flags, out="killed"), train(sadt, *flags, out="whole")
-    assert same_weights("killed", "whole")
-
-
-def test_a_finished_run_is_reported_and_another_is_refused(capsys):
-    train(sadt, "--data", folder())
-    before = {path: path.read_bytes() for path in Path("out").iterdir()}
-    train(sadt, "--data", "./own/")
-    assert "finished" in capsys.readouterr().out
-    assert "--seed was 0 and is now 1" in refusal(
-        sadt, "--data", "own", "--out", "out", "--seed", 1
-    )
-    assert "made by sadt" in refusal(dsal, "--data", "own", "--out", "out")
-    label(15)
-    assert "such as 'c15'" in refusal(sadt, "--data", "own", "--out", "out")
-    assert before == {path: path.read_bytes() for path in Path("out").iterdir()}
-    save("mine/curves.png", scan(0)[0])
-    assert "holds other files" in refusal(sadt, "--data", "own", "--out", "mine")
-    assert "Nothing is written into" in refusal(sadt, "--data", "own", "--out", "own/run")
-
-
-def test_default_folders_differ_with_settings_and_data():
-    flags = [*SHORT[sadt], "--data", str(folder())]
-    sadt.main(flags), sadt.main(flags), sadt.main([*flags, "--tau", "0.4"])
-    label(15), sadt.main(flags)
-    assert len(list(Path("runs").iterdir())) == 3
-
-
-def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_state(monkeypatch):
-    calls, loss = itertools.count(), sadt.pooled_partial_loss
-    monkeypatch.setattr(
-        sadt, "pooled_partial_loss", lambda *a: loss(*a) * (math.nan if next(calls) == 2 else 1)
-    )
-    assert "not finite at step 3" in refusal(sadt, "--data", folder(), "--out", "out")
-    stage = torch.load("out/checkpoint.pt", weights_only=True)["stage"]
-    assert stage["step"] == 2 and all(x.isfinite().all() for x in stage["parts"][0].values())
-
-
-def test_a_failed_write_leaves_the_old_file_and_a_later_format_is_refused():
-    Path("model.pt").write_text("old")
-    with pytest.raises(OSError), files.atomic(Path("model.pt")) as partial:
-        partial.write_text("half")
-        raise OSError
-    assert [path.read_text() for path in Path().iterdir()] == ["old"]
-    torch.save({"format": run.FORMAT + 1}, "model.pt")
-    assert "this version reads 1" in refusal(
-        sadt, "--predict", save("x.png", scan(0)[0]), "--out", "."
-    )
-
-
-# A human oracle ----------------------------------------------------------------------------------
-
-
-@pytest.mark.parametrize("kind, depth", [("png", 1), ("nii.gz", 3)])
-def test_a_person_labels_round_by_round(kind, depth, capsys):
-    root = folder(labelled=5, unlabelled=15, kind=kind)
-    flags = [*SHORT[dsal], "--data", "own", "--oracle", "human", "--k-strong", "6"]
-
-    def call():
-        before = {path: path.stat().st_mtime_ns for path in root.rglob("*")}
-        dsal.main(flags)
-        assert before == {path: path.stat().st_mtime_ns for path in root.rglob("*")}
-        (out,) = Path("runs").iterdir()
-        results = json.loads((out / "results.json").read_text())
-        return out, [row["labelled"] // depth for row in results["rounds"]], results["finished"]
-
-    out, *progress = call()
-    assert progress == [[5], False] and "Your turn" in capsys.readouterr().out
-    queue = table(out / "queue/round-1/queue.csv")
-    assert [row["rank"] for row in queue] == list("123456")
-    for row in queue:
-        assert files.measure(Path(row["draft"])).shape == (depth, 40, 48)
-        assert Image.open(row["overlay"]).mode == "RGB"
-        shutil.move(row["draft"], "own/masks")
-    assert call()[1:] == ([5], False) and "copies of drafts" in capsys.readouterr().err
-
-    for row in queue[:5]:  # now 10 masks, which would give a new run a test set
-        label(int(row["case"][1:]), kind=kind)
-    assert call()[1:] == ([5, 10], False)
-    second = [row["case"] for row in table(out / "queue/round-2/queue.csv")]
-    assert not set(second) & {row["case"] for row in queue[:5]}
-    label(int(second[0][1:]), kind=kind)
-    assert call()[1:] == ([5, 10, 11], True)
-    assert {row["split"] for row in table(out / "cases.csv")} == {"val"}

@@ -173,6 +173,9 @@ class DSUNet(nn.Module):
         smooth: bool = False,  # enlarge the lower two heads bilinearly, not in blocks
     ) -> None:
         super().__init__()
+        self.arguments = dict(
+            channels=channels, classes=classes, width=width, batch_norm=batch_norm, smooth=smooth
+        )
         self.mode = "bilinear" if smooth else "nearest"
         self.trunk = Trunk(channels, width, (0, 0, 0, 0, 0.5), batch_norm, light=True)
         self.classifiers = nn.ModuleList(nn.Conv2d(k * width, classes, 1) for k in (4, 2, 1))
@@ -196,7 +199,7 @@ class DSUNet(nn.Module):
 
 
 class Committee(nn.Module):
-    """DS U-Nets that predict together: one for DSAL, three for its ensemble baselines."""
+    """DS U-Nets that predict together, for DSAL's ensemble baselines."""
 
     def __init__(self, size: int, **member: Any) -> None:
         """`member`: the arguments of each DSUNet."""

@@ -42,17 +42,18 @@ def specks(entropy_filter):
     return changed
 
 
-def decoded(total_loss):
+def decoded(self_train):
     """The pool also disturbs the deep map that the student goes on to decode, as in UniMatch."""
 
-    def changed(cfg, student, *rest):
+    def changed(cfg, run, student, *rest):
         def disturb(_, inputs):
-            pixels = inputs[0].permute(0, 2, 3, 1)
-            f = sadt.perturb(pixels.flatten(1, 2).float(), cfg.k)
-            return f.view(pixels.shape).permute(0, 3, 1, 2).to(pixels.dtype)
+            if inputs[0].requires_grad:  # not in a teacher, nor in validation
+                pixels = inputs[0].permute(0, 2, 3, 1)
+                f = sadt.perturb(pixels.flatten(1, 2).float(), cfg.k)
+                return f.view(pixels.shape).permute(0, 3, 1, 2).to(pixels.dtype)
 
         with student.unet.trunk.enlarge[2].register_forward_pre_hook(disturb):
-            return total_loss(cfg, student, *rest)
+            return self_train(cfg, run, student, *rest)
 
     return changed
 
@@ -60,7 +61,7 @@ def decoded(total_loss):
 READINGS = {  # each one's change, and the function that it changes
     "majority": (majority, "dsscl_loss"),
     "specks": (specks, "entropy_filter"),
-    "decoded": (decoded, "total_loss"),
+    "decoded": (decoded, "self_train"),
 }
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+import torch
 from scipy import stats
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -34,8 +35,10 @@ sys.path.insert(0, str(ROOT))
 import data  # noqa: E402
 import dsal  # noqa: E402
 import plots  # noqa: E402
-import run  # noqa: E402
 import sadt  # noqa: E402
+from support import presets, scans, scoring  # noqa: E402
+from support.flags import parse  # noqa: E402
+from support.stored import load_model  # noqa: E402
 
 SCORES, PAGE = ROOT / "benchmarks/scores", ROOT / "docs/results.md"
 FOUR = ("dice", "jaccard", "hd95", "asd")
@@ -162,7 +165,9 @@ RUNS = {
 
 def settings(command: str) -> dict[str, Any]:
     script = dsal if command.startswith("dsal.py") else sadt
-    cfg = run.parse(script.Config, script.preset, "", command[command.index("--") :].split())
+    cfg = parse(
+        script.Config, getattr(presets, script.__name__), command[command.index("--") :].split()
+    )
     return json.loads(json.dumps({k: v for k, v in asdict(cfg).items() if k != "compile"}))
 
 
@@ -190,12 +195,11 @@ def make(name: str, threads: int, compiled: bool) -> bool:
 
 def plain_dice(out: Path) -> float:
     """An ACDC run's test Dice as the published ones are scored: one view, and every region."""
-    cpu = run.choose_device("cpu")
-    net, encoding = run.load_model(out / "model.pt", cpu)
+    net, encoding = load_model(out / "model.pt", CPU := torch.device("cpu"))
     encoding = replace(encoding, views="none", one_region=False)
-    test = {"test": data.find("acdc", ROOT / "datasets/acdc", 0, 0)["test"]}
-    scans, _ = data.load(test, encoding.size, encoding.norm, False, cpu, encoding)
-    return run.average(run.evaluate(net, scans["test"], encoding, full=False))["dice"]
+    cfg = sadt.Config(data="acdc", root=str(ROOT / "datasets/acdc"), size=encoding.size)
+    test = scans.load(cfg, {"test": data.split(cfg, data.find(cfg), 0)["test"]}, CPU, encoding)[0]
+    return scoring.average(scoring.evaluate(net, test["test"], encoding, full=False))["dice"]
 
 
 def keep(name: str, out: Path) -> None:
@@ -265,11 +269,11 @@ def acdc(found: Scores) -> Table:
 
 
 def readings(found: Scores) -> Table:
-    yield ["", "Command", "Seeds", "Validation Dice %", "Each seed", "Minutes"]
+    yield ["", "Command", "Seeds", "Validation Dice %", "Each seed"]
     for name, (title, command) in READINGS.items():
         runs = found[f"reading-{name}"]
         each = ", ".join(f"{one['val']['dice']:.1f}" for one in runs)
-        yield [title, f"`{command}`", seeds(runs), of(runs, "val"), each, minutes(runs)]
+        yield [title, f"`{command}`", seeds(runs), of(runs, "val"), each]
 
 
 def growth(found: Scores) -> Table:
@@ -389,7 +393,7 @@ def page(found: Scores) -> str:
 
 def draw(found: Scores) -> None:
     if pairs(found):
-        plots.boxes(ROOT / "docs/boxes.png", pairs(found), [run.COLUMNS[key] for key in FOUR])
+        plots.boxes(ROOT / "docs/boxes.png", pairs(found), [scoring.COLUMNS[key] for key in FOUR])
     strategies = {s: found[f"active-{s}"] for s in STRATEGIES}
     if curves := {s: [one["rounds"] for one in runs] for s, runs in strategies.items() if runs}:
         plots.label_curves(ROOT / "docs/strategies.png", curves)
@@ -411,7 +415,9 @@ def main(argv: list[str] | None = None) -> None:
     names = dict.fromkeys(n for pattern in arguments.patterns for n in RUNS if fnmatch(n, pattern))
     if not names:
         sys.exit("Error: no run has such a name. See --list.")
-    with ThreadPoolExecutor(arguments.jobs or max(1, data.CORES // arguments.threads)) as pool:
+    with ThreadPoolExecutor(
+        arguments.jobs or max(1, torch.get_num_threads() // arguments.threads)
+    ) as pool:
         made = list(pool.map(lambda n: bool(stored(n)) or make(n, *options), names))
     found = finished()
     PAGE.write_text(page(found), encoding="utf-8")

@@ -18,7 +18,7 @@ for count in map(int, sys.argv[1:] or (2000, 20_000)):
     with tempfile.TemporaryDirectory() as scratch:
         shapes = [(767, 1022) if n % 100 else (4499, 6748) for n in range(count)]
         make_pictures(Path(scratch, "scans"), shapes)
-        flags = "--data scans --pretrain-steps 0 --steps 0".split()
+        flags = "--data scans --pretrain-steps 0 --steps 0 --groups none".split()
         began = time.perf_counter()
         child = subprocess.Popen(
             [sys.executable, ROOT / "sadt.py", *flags], cwd=scratch, stdout=subprocess.PIPE

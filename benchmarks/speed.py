@@ -13,6 +13,7 @@ import io
 import itertools
 import json
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
@@ -36,10 +37,11 @@ sys.path.insert(0, str(ROOT))
 import data  # noqa: E402
 import dsal  # noqa: E402
 import metrics  # noqa: E402
-import run  # noqa: E402
 import sadt  # noqa: E402
 import unet  # noqa: E402
+from support import files, flags, predict, presets, run, scans, scoring, stored  # noqa: E402
 from support.compiling import compiling  # noqa: E402
+from support.device import choose_device  # noqa: E402
 
 # The preset, DSAL's size and queries, and the count and shape of the JPEG files.
 SIZES = {
@@ -96,8 +98,9 @@ def make_plain() -> None:
     unet.Dropout.forward, unet.Upsample.forward = nn.Dropout.forward, nn.Upsample.forward
     JpegImagePlugin.JpegImageFile.draft = lambda *_: None
     dsal.in_processes = lambda work, jobs: [work(*job) for job in jobs]
-    data.augment, data.in_threads, metrics._distances = augment, map, distances
-    sadt.dsscl_loss, run.enlarge = project_first, enlarge
+    data.augment, metrics._distances = augment, distances
+    files.in_threads = scans.in_threads = scoring.in_threads = lambda *a: map(*a[:2])
+    sadt.dsscl_loss, scoring.enlarge = project_first, enlarge
 
 
 def make_pictures(folder: Path, shapes: list[tuple[int, int]]) -> None:
@@ -123,13 +126,12 @@ def gigabytes(usage: resource.struct_rusage) -> float:
 
 
 @functools.cache
-def start(script: Any, scratch: Path, *flags: str) -> tuple[Any, run.Run]:
+def start(script: Any, scratch: Path, *words: str) -> tuple[Any, run.Run]:
     out = ["--out", tempfile.mkdtemp(dir=scratch)]
-    cfg = run.parse(script.Config, script.preset, "isic2017", [*flags, *out])
-    found = run.find(cfg, 0.3)
-    if script is sadt:
-        return cfg, run.Run("sadt", cfg, data.semi_supervised(cfg.data, found, cfg.ratio))
-    return cfg, run.Run("dsal", cfg, data.active(found, 40, human=False))
+    cfg = flags.parse(script.Config, getattr(presets, script.__name__), [*words, *out])
+    divide = data.semi_supervised if script is sadt else data.active
+    with run.start(script.__file__, cfg, divide) as one:
+        return cfg, one
 
 
 def measure(
@@ -164,8 +166,8 @@ def measure(
     def steps_of(loop: Callable[..., None], cfg: Any, one: run.Run, *rest: Any) -> list[float]:
         """The method's own loop, batches and all, with `laps` in the place of Run.steps."""
         times: list[float] = []
-        one.state["stage"] = {"sums": {}, "summed": 0, "merits": []}
-        one.steps = lambda *_: laps(times, warm, repeats, per_lap)
+        one.state["stage"] = {"sums": {}, "merits": []}
+        one.steps = lambda *_, **__: laps(times, warm, repeats, per_lap)
         with compiling(variant == "compiled"):
             loop(cfg, one, *rest)
         return times
@@ -178,11 +180,11 @@ def measure(
     if group in ("bcp", "sadt"):
         cfg, one = start(sadt, *common, "--method", group, "--largest-component")
         student = one.place(sadt.Network(cfg, 1, 4))
-        yield f"{group}, stage 1 step", steps_of(sadt.pretrain, cfg, one, student.unet)
-        yield f"{group}, stage 2 step", steps_of(sadt.self_train, cfg, one, student)
+        yield f"{group}, stage 1 step", steps_of(sadt.pretrain, cfg, one, student.unet, "", 999)
+        yield f"{group}, stage 2 step", steps_of(sadt.self_train, cfg, one, student, "", 999)
         yield f"{group}, peak memory in GB", peak()
         if group == "sadt" and variant != "compiled":
-            X, Y = one.batch("labelled", cfg.batch // 2)
+            X, Y = one.labelled.sample(cfg.batch // 2)
             maps = [m.detach().requires_grad_() for m in student.unet.features(X)[1:]]
             fixed, val, net = [m.detach() for m in maps], one.scans["val"], student.unet.eval()
             yield (
@@ -191,18 +193,17 @@ def measure(
             )
             yield (
                 "validation, a slice",
-                timed(lambda: run.validate(net, val, one.encoding), len(val.images)),
+                timed(lambda: scoring.validate(net, val, one.encoding), len(val.images)),
             )
         return
 
-    cfg, one = start(dsal, *common, "--size", dsal_size)
+    cfg, one = start(dsal, *common, "--size", dsal_size, "--initial", "40")
     pool = one.scans["pool"]
     names = list(pool.cases)[:queries]
     if group == "dsal":
-        nets = one.place(dsal.make_networks(cfg, 1, 4))
-        yield "dsal, step", steps_of(dsal.train, cfg, one, nets, 0, {})
+        net = one.place(dsal.make_network(cfg, 1, 4))
+        yield "dsal, step", steps_of(dsal.train, cfg, one, net, 0, one.labelled)
         yield "dsal, peak memory in GB", peak()
-        net = nets.members[0]
         if variant != "compiled":
             yield (
                 "dsal, query, an image",
@@ -223,18 +224,23 @@ def measure(
     truth = np.stack([data.synthetic_heart("a", (256, 256))[1]] * 10)
     truth = truth if size == "large" else truth[:1]
     pred = np.roll(truth, (1, 2), (1, 2))
-    yield "four scores, 3 classes", timed(lambda: list(run.score_case(pred, truth, None, 4, True)))
+    yield (
+        "four scores, 3 classes",
+        timed(lambda: list(scoring.score_case(pred, truth, None, 4, True))),
+    )
 
     folder = scratch / size
-    splits = data.find(str(folder), folder, 0, 0.3)
-    yield (
-        "loading, a JPEG and its mask",
-        timed(lambda: data.load(splits, (224, 224), "min-max", False, one.device), count),
-    )
-    cfg, one = start(sadt, *common, "--data", str(folder))
-    run.save_model(unet.UNet(3, 2, fold=cfg.fold), one.encoding, one.out / "model.pt")
-    cfg.predict = str(folder)
-    yield "prediction, a JPEG", timed(lambda: run.predict(cfg), count)
+    cfg, one = start(sadt, *common, "--data", str(folder), "--size", "224", "--groups", "none")
+    splits = {"all": data.find(cfg)}
+    yield "loading, a JPEG and its mask", timed(lambda: scans.load(cfg, splits, one.device), count)
+    stored.save_model(unet.UNet(3, 2, fold=cfg.fold), one.encoding, one.out / "model.pt")
+    cfg.predict, cfg.given = str(folder), frozenset()
+
+    def predict_afresh() -> None:
+        shutil.rmtree(one.out / "predictions", ignore_errors=True)
+        predict.predict(cfg)
+
+    yield "prediction, a JPEG", timed(predict_afresh, count)
 
 
 def child(size: str, variant: str, group: str, scratch: str, device: str, together: bool) -> None:
@@ -261,8 +267,8 @@ def main() -> None:
     )
     parser.add_argument("--child", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    with run.short_errors():
-        device = str(run.choose_device(arguments.device))
+    with flags.short_errors():
+        device = str(choose_device(arguments.device))
     if arguments.child:
         return child(*arguments.child, device, arguments.together)
 
@@ -271,7 +277,7 @@ def main() -> None:
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     failed, cuda = False, device.startswith("cuda")
-    name = torch.cuda.get_device_name() if cuda else f"{device}, {data.CORES} cores"
+    name = torch.cuda.get_device_name() if cuda else f"{device}, {torch.get_num_threads()} threads"
     print(f"{name}, PyTorch {torch.__version__}. Milliseconds: median (least-most).")
     for size in arguments.sizes:
         variants = ["plain", "ours", *["compiled"] * (arguments.compile and size == "large")]

@@ -16,10 +16,10 @@ sys.path.insert(0, str(DOCS.parent))
 
 import data  # noqa: E402
 import dsal  # noqa: E402
-import run  # noqa: E402
 import sadt  # noqa: E402
 from metrics import IGNORE  # noqa: E402
 from plots import painted, panels  # noqa: E402
+from support.stored import load_model  # noqa: E402
 
 CPU = torch.device("cpu")
 
@@ -95,12 +95,12 @@ def main() -> None:
     torch.manual_seed(0)
     X, Y = hearts(6)
     with torch.no_grad():
-        logits, _, shallow = run.load_model(Path("runs/sadt/model.pt"), CPU)[0].features(X)
+        logits, _, shallow = load_model(Path("runs/sadt/model.pt"), CPU)[0].features(X)
         filters(X, logits.softmax(dim=1))
         contrast(X[:1], Y[:1], shallow[:1])
         pool(shallow[:1])
         Z = (X - X.mean(dim=(2, 3), keepdim=True)) / X.std(dim=(2, 3), keepdim=True)
-        probs = run.load_model(Path("runs/dsal/model.pt"), CPU)[0](Z).softmax(dim=1)
+        probs = load_model(Path("runs/dsal/model.pt"), CPU)[0](Z).softmax(dim=1)
     centre = json.loads(Path("runs/dsal/results.json").read_bytes())["crfs"][0]
     crfs(X[:2], Y[:2], probs[:2], centre)
 

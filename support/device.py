@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import unet
-from files import InputError, note
+from support.files import InputError, note
 
 Net = TypeVar("Net", bound=nn.Module)
 

@@ -19,12 +19,11 @@ import data
 import dsal
 import metrics
 import plots
-import run
 import sadt
 import unet
-from files import InputError
-from support import device
+from support import device, files, predict, run
 from support.compiling import compiling, fusable
+from support.files import InputError
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 CUDA = torch.device("cuda")
@@ -32,12 +31,6 @@ FEW_STEPS = {
     sadt: "--pretrain-steps 3 --steps 6",
     dsal: "--steps 3 --round-steps 2 --rounds 1 --weak-from 1 --no-crf",
 }
-
-
-@pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
-    torch.manual_seed(0)
-    monkeypatch.chdir(tmp_path)
 
 
 def train(script, flags):
@@ -114,7 +107,7 @@ def test_the_pretend_accelerator_is_strict():
             "mixed": lambda: there + here,
             "devices": lambda: here[there.long()],
             "NumPy": lambda: there.max(dim=0).values.numpy(),
-            "thread": lambda: list(data.in_threads(Tensor.cpu, [there])),
+            "thread": lambda: list(files.in_threads(Tensor.cpu, [there])),
         }
         for message, slip in slips.items():
             with pytest.raises(AssertionError, match=message):
@@ -130,9 +123,12 @@ def test_the_pretend_accelerator_is_strict():
         (dsal, "mps", "--preset fast --strategy ceal"),
     ],
 )
-def test_a_run_resumes_and_predicts_on_a_pretend_accelerator(script, kind, flags, monkeypatch):
+def test_a_run_resumes_draws_figures_and_predicts_on_a_pretend_accelerator(
+    script, kind, flags, monkeypatch
+):
     monkeypatch.setattr(Pretend, "device", torch.device(kind))
-    monkeypatch.setattr(run, "choose_device", lambda _: Pretend.device)
+    for module in (run, predict):
+        monkeypatch.setattr(module, "choose_device", lambda _: Pretend.device)
     monkeypatch.setattr(getattr(torch, kind), "get_rng_state", lambda: torch.zeros(1))
     monkeypatch.setattr(getattr(torch, kind), "set_rng_state", lambda _: None)
     monkeypatch.setattr(plots, "_save", lambda *_: None)

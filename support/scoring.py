@@ -1,0 +1,169 @@
+"""From a network to masks at each case's own size, and from masks to scores."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import data
+import metrics
+from metrics import IGNORE
+from support import formats
+from support.device import inference_batch
+from support.files import Case, in_threads, progress
+from support.masks import read_mask
+from support.scans import Encoding, Scans, has_foreground
+
+T = TypeVar("T")
+Row = dict[str, Any]
+COLUMNS = {
+    "dice": "Dice %",
+    "jaccard": "Jaccard %",
+    "hd95": "95HD voxels",
+    "asd": "ASD voxels",
+    "hd95_mm": "95HD mm",
+    "asd_mm": "ASD mm",
+    "missed": "classes missed",
+}
+
+
+@torch.no_grad()
+def each_case(
+    compute: Callable[[Tensor], Tensor | list[Tensor]], scans: Scans, names: Iterable[str]
+) -> Iterator[tuple[Any, ...]]:
+    """Each case's name, then all that `compute` gives for its slices. Small cases share a batch."""
+    size, waiting = inference_batch(scans.images), list(names)[::-1]
+    while waiting:
+        group: list[str] = []
+        depths: list[int] = []
+        while waiting and sum(depths) < size:
+            group.append(waiting.pop())
+            depths.append(len(scans.images[scans.rows[group[-1]]]))
+        parts = (compute(part) for part in scans.of(group).split(size))
+        outputs = zip(*([x] if isinstance(x, Tensor) else x for x in parts), strict=True)
+        yield from zip(group, *(torch.cat(x).split(depths) for x in outputs), strict=True)
+
+
+def validate(net: nn.Module, scans: Scans, encoding: Encoding) -> Row:
+    """Mean Dice at the network's own size, which is quick, and each class's predicted share."""
+    counts, n = [], len(encoding.legend.values)
+    for name, mask in each_case(lambda x: net(x).max(dim=1).indices, scans, scans.cases):
+        if encoding.one_region:
+            mask = torch.from_numpy(encoding.tidy(mask.cpu().numpy())).to(mask.device)
+        pairs = (mask * n + scans.labels[name]).masked_fill(scans.labels[name] == IGNORE, n * n)
+        counts.append(pairs.flatten().bincount(minlength=n * n)[: n * n].view(n, n))
+    confusion = torch.stack(counts).cpu().double()  # (cases, predicted, true)
+    dice = 2 * confusion.diagonal(dim1=1, dim2=2) / (confusion.sum(dim=1) + confusion.sum(dim=2))
+    shares = confusion.sum(dim=(0, 2)) / confusion.sum()
+    return {
+        "val_dice": 100 * dice[:, 1:].nanmean().item() if confusion[:, :, 1:].any() else None,
+        **{f"val_predicted_{c}": share for c, share in enumerate(shares.tolist())},
+    }
+
+
+def enlarge(slices: Iterable[Tensor], shape: Sequence[int]) -> np.ndarray:
+    """Class numbers (D, H, W) at the case's own size. It is the probabilities that are resized."""
+    result = np.zeros(shape, np.uint8)
+    for out, probs in zip(result, slices, strict=True):
+        best: Any = 0.0
+        for c, lead in enumerate(probs[1:] - probs[0], start=1):  # one plane at a time: 30 MP each
+            if lead.max() > 0:
+                plane = F.interpolate(lead[None, None], out.shape, mode="bilinear")[0, 0].numpy()
+                out[plane > best] = c
+                best = np.maximum(plane, best, out=plane)
+    return result
+
+
+def segment(
+    net: nn.Module, encoding: Encoding, cases: Iterable[tuple[T, Tensor, Sequence[int]]]
+) -> Iterator[tuple[T, np.ndarray]]:
+    """The mask of each (key, slices, own shape), but for `tidy`. Scores and --predict share it.
+
+    Only this thread uses the device, and only a few batches of probabilities exist at once.
+    """
+
+    @torch.no_grad()
+    def batches() -> Iterator[tuple[int, T, Tensor, Sequence[int]]]:
+        for n, (key, images, shape) in enumerate(cases):
+            for part in images.split(inference_batch(images)):
+                probs = data.over_views(lambda x: net(x).softmax(dim=1), part, encoding.views)
+                yield n, key, probs.cpu(), (len(part), *shape[1:])
+
+    enlarged = in_threads(lambda batch: (*batch[:2], enlarge(*batch[2:])), batches())
+    for _, group in itertools.groupby(enlarged, lambda batch: batch[0]):
+        _, keys, masks = zip(*group, strict=True)
+        yield keys[0], np.concatenate(masks)
+
+
+def score_case(
+    pred: np.ndarray, truth: np.ndarray, spacing: Sequence[float] | None, classes: int, full: bool
+) -> Iterator[Row]:
+    """One row for each foreground class that is in the truth or in the prediction."""
+    if (ignored := truth == IGNORE).any():
+        pred, truth = pred * ~ignored, truth * ~ignored
+    if len(truth) == 1:  # in 3D, every pixel of a single slice would be surface
+        pred, truth, spacing = pred[0], truth[0], spacing and spacing[1:]
+    for c in range(1, classes):
+        p, t = pred == c, truth == c
+        if p.any() or t.any():
+            row = {"class": c, "dice": 100 * metrics.dice(p, t)}
+            if full:
+                row |= {"jaccard": 100 * metrics.jaccard(p, t)}
+                row |= {"hd95": metrics.hd95(p, t), "asd": metrics.asd(p, t)}
+                if spacing:
+                    row["hd95_mm"] = metrics.hd95(p, t, spacing)
+                    row["asd_mm"] = metrics.asd(p, t, spacing)
+                row["missed"] = int(not p.any())
+            yield row
+
+
+def evaluate(net: nn.Module, scans: Scans, encoding: Encoding, full: bool) -> list[Row]:
+    """Scores per case and class at each case's own size. No rows if no mask marks anything."""
+    if not any(map(has_foreground, scans.labels.values())):
+        return []
+    made = {
+        n: labels.cpu().numpy() for n, labels in scans.labels.items() if not scans.cases[n].image
+    }
+    grids = {
+        name: formats.measure(case.image).arranged(encoding.axes)
+        if case.image
+        else formats.Geometry(made[name].shape)
+        for name, case in scans.cases.items()
+    }
+
+    def score(item: tuple[Case, np.ndarray]) -> list[Row]:
+        (case, mask), legend = item, encoding.legend
+        grid = grids[case.name]
+        truth = (
+            legend.classes(read_mask(case, grid, legend.listed)) if case.image else made[case.name]
+        )
+        rows = score_case(encoding.tidy(mask), truth, grid.spacing, len(legend.values), full)
+        return [{"case": case.name, **row} for row in rows]
+
+    cases = ((case, scans.of([name]), grids[name].shape) for name, case in scans.cases.items())
+    voxels = max(math.prod(grid.shape) for grid in grids.values())
+    scored = in_threads(score, segment(net, encoding, cases), voxels)
+    return [row for rows in progress(scored, "scoring", len(grids)) for row in rows]
+
+
+def average(rows: Sequence[Row]) -> Row:
+    """The mean of each score over cases and classes, and the count of misses."""
+    return {
+        key: (sum if key == "missed" else statistics.fmean)([row[key] for row in rows])
+        for key in COLUMNS
+        if rows and all(key in row for row in rows)
+    }
+
+
+def print_table(rows: dict[str, Row]) -> None:
+    keys = [key for key in COLUMNS if all(key in row for row in rows.values())]
+    print("\nsplit" + "".join(f"   {COLUMNS[key]}" for key in keys))
+    for split, row in rows.items():
+        cells = (f"{row[k]:{len(COLUMNS[k]) + 3}.{0 if k == 'missed' else 2}f}" for k in keys)
+        print(f"{split:5}" + "".join(cells))

@@ -1,0 +1,177 @@
+"""DSAL's rounds, with a simulated oracle and with a person."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import stats
+
+import dsal
+import metrics
+from support import formats
+from support.conftest import (
+    LEARNS,
+    SHORT,
+    WITH_CRF,
+    folder,
+    label,
+    needs_crf,
+    same_weights,
+    save,
+    scan,
+    table,
+    train,
+)
+
+
+@pytest.mark.parametrize("strategy", dsal.Strategy.__args__)
+def test_every_strategy_spends_its_budget(strategy):
+    words = ["--data", folder(24, 0), "--initial", 5, "--weak-from", 2, "--strategy", strategy]
+    spent = [row["labelled"] for row in train(dsal, *words)["rounds"]]
+    pool = len(json.loads(Path("out/config.json").read_text())["cases"]["pool"])
+    assert spent == ([5 + pool] * 3 if strategy == "full" else [5, 7, 9])
+
+
+def test_the_pool_runs_out(capsys):
+    results = train(dsal, "--data", folder(), "--initial", 5, "--k-strong", 99, "--rounds", 5)
+    assert len(results["rounds"]) == 2 and results["finished"]
+    printed = capsys.readouterr()
+    assert "pool has run out" in printed.err and "round   labelled images" in printed.out
+
+
+def test_dsal_records_how_well_mean_dsc_ranks_the_pool():
+    train(dsal, "--data", folder(24, 0), *LEARNS[dsal])
+    query = torch.load("out/checkpoint.pt", weights_only=True)["once"]["query 1"]
+    scores, row = query["scores"], table("out/rounds.csv")[1]
+    dsc, area, dice = ([s[k] for s in scores.values()] for k in ("mean_dsc", "area", "true_dice"))
+    expected = {
+        "correlation_with_area": np.corrcoef(stats.rankdata([dsc, area], axis=1))[0, 1],
+        "correlation_with_dice": np.corrcoef(stats.rankdata([dsc, dice], axis=1))[0, 1],
+        "pool_dice": 100 * np.mean(dice),
+        "queried_dice": 100 * np.mean([scores[name]["true_dice"] for name in query["strong"]]),
+    }
+    assert {key: float(row[key]) for key in expected} == pytest.approx(expected)
+    assert metrics.rank_correlation([1, 2, 3], [5, 5, 5]) is None
+
+
+@needs_crf
+def test_dsal_sees_only_the_labels_that_it_paid_for():
+    first = train(dsal, "--data", folder(24, 0), *WITH_CRF, out="a")
+    assert [row["pseudo_labelled"] for row in first["rounds"]] == [0, 3, 3] and first["crfs"]
+    once = torch.load("a/checkpoint.pt", weights_only=True)["once"]
+    cases = json.loads(Path("a/config.json").read_text())["cases"]
+    asked = once["query 1"]["strong"] + once["query 2"]["strong"]
+    assert set(once["weak labels 1"]) <= set(once["query 2"]["scores"])  # still in the pool
+    for name in {*cases["pool"], *cases["test"]} - set(asked):
+        save(f"own/masks/{name}.png", 255 * scan(99)[1])
+    assert train(dsal, "--data", "own", *WITH_CRF, out="b")["crfs"] == first["crfs"]
+    assert same_weights("a", "b")
+
+
+def test_rsna_protocol_stops_early():
+    folder(19, 0, "datasets/rsna")
+    words = "--data rsna --rounds 1 --lr 0 --patience 2 --steps 99 --round-steps 99".split()
+    assert [row["labelled"] for row in train(dsal, *words)["rounds"]] == [10, 12]
+    assert [row["step"] for row in table("out/log.csv")] == "2 4 6 3 6 9".split()
+
+
+@pytest.mark.parametrize("kind, depth", [("png", 1), ("nii.gz", 3)])
+def test_a_person_labels_round_by_round(kind, depth, capsys):
+    root = folder(labelled=5, unlabelled=15, kind=kind)
+    words = [*SHORT[dsal], "--data", "own", "--oracle", "human", "--k-strong", "6"]
+
+    def call():
+        before = {path: path.stat().st_mtime_ns for path in root.rglob("*")}
+        dsal.main(words)
+        assert before == {path: path.stat().st_mtime_ns for path in root.rglob("*")}
+        (out,) = Path("runs").iterdir()
+        results = json.loads((out / "results.json").read_text())
+        return out, [row["labelled"] // depth for row in results["rounds"]], results["finished"]
+
+    out, *progress = call()
+    assert progress == [[5], False] and "Your turn" in capsys.readouterr().out
+    queue = table(out / "queue/round-1/queue.csv")
+    assert [row["rank"] for row in queue] == list("123456")
+    for row in queue:
+        assert formats.measure(Path(row["draft"])).shape == (depth, 40, 48)
+        assert Image.open(row["overlay"]).mode == "RGB"
+        shutil.move(row["draft"], "own/masks")
+    assert call()[1:] == ([5], False) and "copies of drafts" in capsys.readouterr().err
+
+    for row in queue[:5]:  # now 10 masks, which would give a new run a test set
+        label(int(row["case"][1:]), kind=kind)
+    assert call()[1:] == ([5, 10], False)
+    second = [row["case"] for row in table(out / "queue/round-2/queue.csv")]
+    assert not set(second) & {row["case"] for row in queue[:5]}
+    label(int(second[0][1:]), kind=kind)
+    assert call()[1:] == ([5, 10, 11], True)
+    assert {row["split"] for row in table(out / "cases.csv")} == {"val"}
+
+
+def campaign(*words):
+    """One call. The labels of each round, and the cases now queued."""
+    dsal.main([*SHORT[dsal], "--data", "own", "--oracle", "human", *map(str, words)])
+    (out,) = Path("runs").iterdir()
+    rounds = json.loads((out / "results.json").read_text())["rounds"]
+    queue = out / f"queue/round-{len(rounds)}/queue.csv"
+    return [row["labelled"] for row in rounds], table(queue) if queue.exists() else []
+
+
+def test_the_queue_is_what_remains_and_keeps_a_draft_that_was_worked_on():
+    folder(5, 6)
+    first, second = campaign()[1]
+    corrected = save(second["draft"], 255 * scan(99)[1]).read_bytes()
+    Path(first["image"]).unlink()
+    queue = campaign()[1]
+    assert len(queue) == 2 and first["case"] not in [row["case"] for row in queue]
+    assert not Path(first["draft"]).exists() and not Path(first["overlay"]).exists()
+    assert Path(second["draft"]).read_bytes() == corrected
+    shutil.rmtree(Path(first["draft"]).parents[2])
+    assert campaign()[1] == queue and all(Path(row["draft"]).exists() for row in queue)
+
+
+def test_a_campaign_goes_on_after_its_pool_or_its_rounds_have_run_out(capsys):
+    folder(5, 1, kind="nii.gz")
+    shutil.copy(campaign()[1][0]["draft"], "own/masks")
+    assert campaign()[0] == [15]
+    Path("own/accepted.list").write_text("c05")
+    assert campaign() == ([15, 18], [])
+    (
+        Path("own").rename("moved"),
+        folder(8, 1, kind="nii.gz"),
+        shutil.copy("moved/accepted.list", "own"),
+    )
+    assert campaign()[0] == [15, 18, 24]
+    label(8, kind="nii.gz")
+    assert campaign()[0] == [15, 18, 24] and "Raise --rounds" in capsys.readouterr().err
+    assert campaign("--rounds", 3)[0] == [15, 18, 24, 27]
+
+
+def test_a_campaign_keeps_held_out_patients_and_later_lists_out_of_training():
+    folder(5, 3)
+    campaign()
+    cases = json.loads(next(Path("runs").glob("*/config.json")).read_text())["cases"]
+    for kind, pixels in zip(("images", "masks"), scan(60), strict=True):
+        save(f"own/{kind}/{min(cases['val'])}_visit2.png", pixels)
+    label(5), label(6), Path("own/test.list").write_text("c06")
+    assert campaign()[0] == [5, 6]
+    Path("own/test.list").write_text("c05")
+    with pytest.raises(SystemExit, match="'c05' is listed for test"):
+        campaign()
+
+
+def test_a_campaign_is_found_after_a_field_is_added_and_a_default_changed(monkeypatch):
+    folder(5, 3)
+    campaign(), label(5)
+    fields = [("novel", int, 1), ("alpha_l", float, 0.2)]
+    monkeypatch.setattr(
+        dsal, "Config", dataclasses.make_dataclass("C", fields, bases=(dsal.Config,))
+    )
+    seen, loss = set(), dsal.deep_loss
+    monkeypatch.setattr(dsal, "deep_loss", lambda cfg, *a: seen.add(cfg.alpha_l) or loss(cfg, *a))
+    assert campaign()[0] == [5, 6] and seen == {0.1}
