@@ -16,8 +16,8 @@ def sadt(cfg: Any) -> dict[str, Any]:
     if name in data.ISIC_FOLDERS:  # Sec. 4.3; the size is UGCL's
         values |= dict(size=(224, 224), batch=16, pretrain_steps=2000, steps=6000)
     if cfg.preset == "demo":  # the paper, smaller and shorter
-        values |= dict(size=(64, 64), width=8, batch=8, pretrain_steps=300, steps=700, ema=0.98)
-        values |= dict(optimizer="muon", lr=3e-3, lr_end=0.02, weight_decay=0.01)
+        values |= dict(size=(64, 64), width=8, batch=8, pretrain_steps=250, steps=600, ema=0.98)
+        values |= dict(optimizer="muon", lr=6e-3, lr_end=0.02, weight_decay=0.01)
     if cfg.preset == "fast":
         values |= dict(size=(160, 160), fold=True, batch=12, pretrain_steps=500, steps=12_000)
         values |= dict(optimizer="muon", lr=3e-3, lr_end=0.02, weight_decay=0.01, ema=0.99)
@@ -45,8 +45,9 @@ def dsal(cfg: Any) -> dict[str, Any]:
     if name == "rsna":
         values |= dict(initial=10, rounds=12, k_strong=10, k_weak=10, bins=5, loss="cross-entropy")
     if cfg.preset == "demo":  # the paper, smaller and shorter
-        values |= dict(size=(64, 64), width=8, batch=8, steps=600, round_steps=300, lr=2e-3)
-        values |= dict(lr_end=0.02, rounds=4, k_strong=10, k_weak=10, weak_from=2, crf_trials=20)
+        values |= dict(size=(64, 64), width=8, batch=8, steps=300, round_steps=200)
+        values |= dict(optimizer="muon", lr=3e-3, lr_end=0.02)
+        values |= dict(rounds=4, k_strong=10, k_weak=10, weak_from=2, crf_trials=20)
         if name == "synthetic":
             values |= dict(initial=20)
     if cfg.preset == "fast":
