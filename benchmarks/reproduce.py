@@ -2,7 +2,7 @@
 
     python benchmarks/reproduce.py --list       # every run, its state and its command
     python benchmarks/reproduce.py 'short-*'    # the runs with such names
-    python benchmarks/reproduce.py              # all but the `paper` ones, which want a GPU
+    python benchmarks/reproduce.py              # all but the `paper` preset's, which take hours
 
 A run's scores are kept in benchmarks/scores/NAME.json. It is skipped if they are there and its
 settings have not changed since, or if they name the earlier commit that they were measured at:
@@ -51,30 +51,16 @@ Table = Iterator[list[str]]  # the heading, then the rows
 SAME_TIME = {"supervised": " --steps 18000", "bcp": " --steps 15000", "sadt": ""}
 NAMES = {"supervised": "Labelled only", "bcp": "BCP", "sadt": "SADT"}
 PUBLISHED = {5: (47.83, 87.59, 88.68), 10: (79.41, 88.84, 90.10)}  # in the order of NAMES
-FIXED_SIZE = "--preset fast --size 160 --no-grow"
-SHORT = f"sadt.py --data acdc --ratio 0.05 {FIXED_SIZE} --pretrain-steps 300 --steps 1200"
-ABLATION = {
-    "mix": ("Stage 1 on X_mix alone (Table 6)", "--pretrain-on mix"),
-    "filter": ("No filter (Table 7)", "--beta-0 0"),
-    "sup": ("No L_sup (Table 8)", "--lambda-sup 0"),
-    "contra": ("No contrastive loss (Table 8)", "--lambda-d 0 --lambda-s 0"),
-    "pool": ("No perturbations (Table 9)", "--k 0"),
-    "bcp": ("None of these: BCP", "--method bcp"),
-}
+SHORT = (
+    "sadt.py --data acdc --ratio 0.05 --preset fast --size 160 --no-grow "
+    "--pretrain-steps 300 --steps 1200"
+)
 RECIPE = {
     "sgd": ("The paper's SGD", "--optimizer sgd --lr 0.01 --lr-end 0.1 --weight-decay 5e-4"),
     "adamw": ("AdamW alone", "--optimizer adamw"),
-    "fold": ("No folding, for the same arithmetic", "--no-fold --size 80"),
     "ema": ("The paper's EMA", "--ema 0.999"),
-    "dropout": ("Dropout", "--dropout"),
-    "zoom": ("No zoom", "--zoom 0"),
-    "jitter": ("No intensity jitter", "--jitter 0"),
     "class": ("One entropy threshold", "--no-filter-per-class"),
     "regions": ("Eq. 3-4 as printed", "--no-pool-regions"),
-    "pair": ("The whole batch in L_sup and L_contra", "--no-one-pair"),
-    "weights": ("The paper's loss weights", "--lambda-sup 1 --lambda-d 0.5 --lambda-s 0.5"),
-    "views": ("One view at test time", "--no-views"),
-    "region": ("Every region kept", "--no-one-region"),
 }
 # The paper's losses, weights and U-Net. Only Muon, a quicker EMA and a smaller size are borrowed.
 READING = (
@@ -100,7 +86,6 @@ ISIC = {
     "shrunk": ("`paper`, cut to that time", f"--size 80 --batch 12 --ema 0.99 {ISIC_SHORT} 1450"),
 }
 ACTIVE = "dsal.py --data isic2017 --preset fast --rounds 10"  # from 40 labels to 240, or 15%
-ADAM = "--optimizer adam --lr 1e-3 --no-smooth-heads"
 LONGER = "--steps 2000 --round-steps 400"
 STRATEGIES = {name: (f"`{name}`", f"--strategy {name}") for name in get_args(dsal.Strategy)}
 STRATEGIES["full"] = ("`full`: all 1,600 labels", f"--strategy full {LONGER}")
@@ -112,18 +97,6 @@ VARIANTS = {
 }
 
 
-def trained_with(prefix: str, flags: str) -> dict[str, tuple[str, str]]:
-    """DSAL, and the two strategies that it is judged against, under other training flags."""
-    return {
-        f"{prefix}-{name}": (STRATEGIES[name][0], f"--strategy {name} {flags}")
-        for name in ("dsal", "random", "full")
-    }
-
-
-WITH_ADAM = trained_with("adam", f"{ADAM} {LONGER}")
-WITH_LONGER = trained_with("longer", f"{LONGER} --jitter 0.2 --zoom 0.3")
-
-
 def experiments() -> Iterator[tuple[str, str, int]]:
     """Each one's name, command and number of seeds."""
     for percent in PUBLISHED:
@@ -133,8 +106,6 @@ def experiments() -> Iterator[tuple[str, str, int]]:
             yield f"acdc{percent}-{method}", f"{command} --preset fast{steps}", seeds
             if method != "supervised":
                 yield f"paper{percent}-{method}", command, 1
-        command = f"sadt.py --data acdc --ratio {percent / 100} {FIXED_SIZE} --steps 12000"
-        yield f"fixed{percent}", command, 1
     for name, (_, flags) in ISIC.items():
         seeds = 3 if ISIC_SHORT in flags else 1
         yield f"isic-{name}", f"sadt.py --data isic2017 --ratio 0.05 {flags}", seeds
@@ -146,10 +117,10 @@ def experiments() -> Iterator[tuple[str, str, int]]:
     for name, (_, command) in READINGS.items():
         yield f"reading-{name}", f"{command} {READING}", 3
     yield "short", SHORT, 3
-    for name, (_, flags) in (ABLATION | RECIPE).items():
+    for name, (_, flags) in RECIPE.items():
         yield f"short-{name}", f"{SHORT} {flags}", 1
-    for name, (_, flags) in (STRATEGIES | VARIANTS | WITH_ADAM | WITH_LONGER).items():
-        seeds = {"dsal": 3, "random": 3, "entropy": 3, "longer-dsal": 2}.get(name, 1)
+    for name, (_, flags) in (STRATEGIES | VARIANTS).items():
+        seeds = {"dsal": 3, "random": 3, "entropy": 3}.get(name, 1)
         yield f"active-{name}", f"{ACTIVE} {flags}", seeds
 
 
@@ -255,17 +226,44 @@ def minutes(runs: list[dict[str, Any]]) -> str:
     return ", ".join(f"{np.mean(values):.1f} ({where})" for where, values in spent.items())
 
 
+def paper(found: Scores) -> Table:
+    rows = {}
+    for method in ("sadt", "bcp"):
+        title, column = NAMES[method], [*NAMES].index(method)
+        rows[f"tenth-{method}"] = ["ACDC 5%, a tenth of the steps", title, ""]
+        for percent, published in PUBLISHED.items():
+            rows[f"paper{percent}-{method}"] = [
+                f"ACDC {percent}%",
+                title,
+                f"{published[column]:.2f}",
+            ]
+        rows[f"paper-isic-{method}"] = ["ISIC 2017 5%", title, "81.16" * (method == "sadt")]
+    rows["paper-dsal"] = ["ISIC 2017, 915 labels", "DSAL", "81.97"]
+    yield [
+        "Data",
+        "Method",
+        "Published",
+        "Dice %",
+        "Jaccard %",
+        "95HD",
+        "ASD",
+        "Val. Dice %",
+        "Minutes",
+    ]
+    for name in sorted(rows, key=lambda name: rows[name][0].replace("10%", "x")):
+        dice, *rest = (of(found[name], "test", key) for key in FOUR)
+        yield [*rows[name], dice or "not run", *rest, of(found[name], "val"), minutes(found[name])]
+
+
 def acdc(found: Scores) -> Table:
     scores = ["Dice %", "Plain Dice %", "Published", "Jaccard %", "95HD", "ASD", "Val. Dice %"]
-    yield ["Labels", "Method", "Preset", "Seeds", *scores, "Minutes"]
+    yield ["Labels", "Method", "Seeds", *scores, "Minutes"]
     for percent, published in PUBLISHED.items():
-        for prefix, preset in (("acdc", "`fast`"), ("paper", "`paper`")):
-            for (method, title), theirs in zip(NAMES.items(), published, strict=True):
-                if f"{prefix}{percent}-{method}-0" in RUNS:
-                    runs = found[f"{prefix}{percent}-{method}"]
-                    dice, *rest = (of(runs, "test", key) for key in FOUR)
-                    scores = [dice, of(runs, "plain"), f"{theirs:.2f}", *rest, of(runs, "val")]
-                    yield [f"{percent}%", title, preset, seeds(runs), *scores, minutes(runs)]
+        for (method, title), theirs in zip(NAMES.items(), published, strict=True):
+            runs = found[f"acdc{percent}-{method}"]
+            dice, *rest = (of(runs, "test", key) for key in FOUR)
+            scores = [dice, of(runs, "plain"), f"{theirs:.2f}", *rest, of(runs, "val")]
+            yield [f"{percent}%", title, seeds(runs), *scores, minutes(runs)]
 
 
 def readings(found: Scores) -> Table:
@@ -274,15 +272,6 @@ def readings(found: Scores) -> Table:
         runs = found[f"reading-{name}"]
         each = ", ".join(f"{one['val']['dice']:.1f}" for one in runs)
         yield [title, f"`{command}`", seeds(runs), of(runs, "val"), each]
-
-
-def growth(found: Scores) -> Table:
-    yield ["Labels", "Size", "Seeds", "Validation Dice %", "Test Dice %", "Minutes"]
-    for percent in PUBLISHED:
-        sizes = {"160 throughout": f"fixed{percent}", "from 128 to 224": f"acdc{percent}-sadt"}
-        for title, name in sizes.items():
-            scores = (of(found[name], split) for split in ("val", "test"))
-            yield [f"{percent}%", title, seeds(found[name]), *scores, minutes(found[name])]
 
 
 def pairs(found: Scores) -> dict[str, dict[str, np.ndarray]]:
@@ -318,12 +307,11 @@ def isic(found: Scores) -> Table:
         yield [title, f"`{flags}`", seeds(runs), *scores, of(runs, "val"), minutes(runs)]
 
 
-def changes(found: Scores, group: dict[str, tuple[str, str]], splits: dict[str, str]) -> Table:
-    yield ["Change", "Flags", "Seeds", *splits.values(), "Minutes"]
-    for name, (title, flags) in {"": ("None", ""), **group}.items():
+def recipe(found: Scores) -> Table:
+    yield ["Change", "Flags", "Seeds", "Validation Dice %"]
+    for name, (title, flags) in {"": ("None", ""), **RECIPE}.items():
         runs = found[f"short-{name}".rstrip("-")]
-        scores = (of(runs, split) for split in splits)
-        yield [title, flags and f"`{flags}`", seeds(runs), *scores, minutes(runs)]
+        yield [title, flags and f"`{flags}`", seeds(runs), of(runs, "val")]
 
 
 def by_round(runs: list[dict[str, Any]], key: str) -> dict[int, list[float]]:
@@ -366,19 +354,14 @@ def criterion(found: Scores) -> Table:
 
 def page(found: Scores) -> str:
     """docs/results.md, with each marked table written afresh."""
-    validation = {"val": "Validation Dice %"}
     tables = {
-        "acdc": acdc(found),
+        "paper": paper(found),
         "readings": readings(found),
+        "acdc": acdc(found),
         "t-test": t_test(found),
         "isic": isic(found),
-        "ablation": changes(found, ABLATION, validation | {"test": "Test Dice %"}),
-        "recipe": changes(found, RECIPE, validation),
-        "growth": growth(found),
-        "active": active(found, STRATEGIES),
-        "longer": active(found, WITH_LONGER),
-        "variants": active(found, {"dsal": ("All of DSAL", "")} | VARIANTS),
-        "adam": active(found, WITH_ADAM),
+        "recipe": recipe(found),
+        "active": active(found, STRATEGIES | VARIANTS),
         "criterion": criterion(found),
     }
 
@@ -401,7 +384,7 @@ def draw(found: Scores) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("patterns", nargs="*", default=["[!p]*"], metavar="PATTERN")
+    parser.add_argument("patterns", nargs="*", default=["[!pt]*"], metavar="PATTERN")
     parser.add_argument("--list", action="store_true", help="show the runs, and make none")
     parser.add_argument("--threads", type=int, default=1, help="for each run [%(default)s]")
     parser.add_argument("--jobs", type=int, help="runs at once [as many as fill the cores]")
