@@ -216,14 +216,14 @@ def seeds(runs: list[dict[str, Any]]) -> str:
     return str(len(runs) or "not run")
 
 
-def minutes(runs: list[dict[str, Any]]) -> str:
+def spent(runs: list[dict[str, Any]], key: str = "seconds", unit: int = 60) -> str:
     """The mean for each kind of hardware that they were spent on."""
-    spent = defaultdict(list)
+    times = defaultdict(list)
     for one in runs:
         threads = f"{one['threads']} thread{'s' * (one['threads'] > 1)}"
         where = threads if one["device"] == "cpu" else one["device"]
-        spent[where + ", float32" * (one["precision"] == "float32")].append(one["seconds"] / 60)
-    return ", ".join(f"{np.mean(values):.1f} ({where})" for where, values in spent.items())
+        times[where + ", float32" * (one["precision"] == "float32")].append(one[key] / unit)
+    return ", ".join(f"{np.mean(values):.3g} ({where})" for where, values in times.items())
 
 
 def paper(found: Scores) -> Table:
@@ -248,11 +248,11 @@ def paper(found: Scores) -> Table:
         "95HD",
         "ASD",
         "Val. Dice %",
-        "Minutes",
+        "Seconds a step",
     ]
     for name in sorted(rows, key=lambda name: rows[name][0].replace("10%", "x")):
         dice, *rest = (of(found[name], "test", key) for key in FOUR)
-        yield [*rows[name], dice or "not run", *rest, of(found[name], "val"), minutes(found[name])]
+        yield [*rows[name], dice or "not run", *rest, of(found[name], "val"), spent(found[name], "seconds_per_step", 1)]
 
 
 def acdc(found: Scores) -> Table:
@@ -263,7 +263,7 @@ def acdc(found: Scores) -> Table:
             runs = found[f"acdc{percent}-{method}"]
             dice, *rest = (of(runs, "test", key) for key in FOUR)
             scores = [dice, of(runs, "plain"), f"{theirs:.2f}", *rest, of(runs, "val")]
-            yield [f"{percent}%", title, seeds(runs), *scores, minutes(runs)]
+            yield [f"{percent}%", title, seeds(runs), *scores, spent(runs)]
 
 
 def readings(found: Scores) -> Table:
@@ -304,7 +304,7 @@ def isic(found: Scores) -> Table:
     for name, (title, flags) in ISIC.items():
         runs = found[f"isic-{name}"]
         scores = (of(runs, "test", key) for key in FOUR)
-        yield [title, f"`{flags}`", seeds(runs), *scores, of(runs, "val"), minutes(runs)]
+        yield [title, f"`{flags}`", seeds(runs), *scores, of(runs, "val"), spent(runs)]
 
 
 def recipe(found: Scores) -> Table:
@@ -334,7 +334,7 @@ def active(found: Scores, group: dict[str, tuple[str, str]]) -> Table:
         scores = [*(cell(curve[n]) for n in (40, 140, 240)), cell(means), query]
         if name.endswith("full"):
             scores = ["", "", of(runs, "test"), "", ""]
-        yield [title + f": `{flags}`" * (name in VARIANTS), seeds(runs), *scores, minutes(runs)]
+        yield [title + f": `{flags}`" * (name in VARIANTS), seeds(runs), *scores, spent(runs)]
 
 
 def criterion(found: Scores) -> Table:
