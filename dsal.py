@@ -134,8 +134,8 @@ def mean_dsc(lower: np.ndarray, middle: np.ndarray, final: np.ndarray) -> float:
 
 
 def confidence(P: Tensor) -> Tensor:
-    """Eq. 3: C(x) = mean |P - 0.5|, which is the top probability less 1 / C. P is (D, C, H, W)."""
-    return P.amax(dim=1).mean(dim=(1, 2)) - 1 / P.shape[1]  # (D,)
+    """Eq. 3: C(x) = mean |P - 0.5|, or top probability less 1 / C. From (D, C, H, W) to (D,)."""
+    return P.amax(dim=1).mean(dim=(1, 2)) - 1 / P.shape[1]
 
 
 def confidence_threshold(scores: Sequence[float], bins: int) -> float:

@@ -18,6 +18,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from PIL import Image
 from scipy import ndimage
 
@@ -74,8 +75,16 @@ def painted(image: Any, labels: Any = None) -> np.ndarray:
     return np.asarray(255 * rgb, np.uint8)
 
 
-def panels(path: Path, rows: Sequence[dict[str, np.ndarray]], names: Sequence[str]) -> None:
-    """Rows of pictures, whose keys are the column titles."""
+def key_to(labels: Any, names: Sequence[str] = ()) -> dict[str, str]:
+    """The colour that `painted` gives each class in `labels`. `names` start at class 1."""
+    found = [c for c in np.unique(_array(labels)).tolist() if 0 < c < FILTERED][: len(COLOURS)]
+    return {names[c - 1] if names else f"class {c}": _colour(c - 1) for c in found}
+
+
+def panels(
+    path: Path, rows: Sequence[dict[str, np.ndarray]], names: Sequence[str], key: dict[str, str]
+) -> None:
+    """Rows of pictures, whose keys are the column titles, over a legend of colours."""
     height, width = next(iter(rows[0].values())).shape[:2]
     figure, axes = _grid(len(rows), len(rows[0]), 1.7, 1.7 * min(2, height / width))
     for r, (row, name) in enumerate(zip(rows, names, strict=True)):
@@ -89,6 +98,11 @@ def panels(path: Path, rows: Sequence[dict[str, np.ndarray]], names: Sequence[st
             ax.set(xticks=[], yticks=[], title="" if r else title)
             ax.spines[:].set_visible(True)
         axes[r, 0].set_ylabel(name[-22:], fontsize=7)
+    patches = [
+        Patch(facecolor=colour, edgecolor="grey", label=name) for name, colour in key.items()
+    ]
+    if patches:
+        figure.legend(handles=patches, loc="outside lower center", ncols=len(key), frameon=False)
     _save(figure, path)
 
 
@@ -116,7 +130,12 @@ def summary(out: Path, examples: Sequence[Example]) -> None:
         }
         for kind in (0, 1)
     ]
-    panels(out / "predictions.png", rows, ["truth", "prediction"])
+    panels(
+        out / "predictions.png",
+        rows,
+        ["truth", "prediction"],
+        key_to([_array(e[2]) for e in examples]),
+    )
     log = _read_log(out)
     if not log:
         return
@@ -161,24 +180,26 @@ def _read_log(out: Path) -> list[dict[str, Any]]:
 
 
 def sadt_step(
-    out: Path, X_u: Any, H: Any, X: Any, Y: Any, M_cut: Any, Y_hat: Any, Y_kept: Any
-) -> None:
-    """step.png: how one X_in and one X_out come about. Magenta pixels are filtered out."""
+    out: Path, X_u: Any, H: Any, X: Any, Y: Any, M_cut: Any, Y_hat: Any, Y_kept: Any,
+    names: Sequence[str] = (),
+) -> None:  # fmt: skip
+    """step.png: how one X_in and one X_out come about."""
     half = len(X) // 2
     area = (_array(Y_hat) > 0).sum(axis=(1, 2))
     rows = [
         {
-            "X_u": painted(X_u[n]),
-            "pseudo-labels": painted(X_u[n], Y_hat[n]),
-            "entropy": _array(H[n]),
+            "unlabelled X_u": painted(X_u[n]),
+            "Teacher 1's Y_hat": painted(X_u[n], Y_hat[n]),
+            "entropy (bright: high)": _array(H[n]),
             "M_filter (white: kept)": _array(Y_kept[n] != FILTERED),
-            "M_cut (white: 1)": _array(M_cut),
-            "X_in / X_out": painted(X[n]),
-            "Y (magenta: filtered)": painted(X[n], Y[n]),
+            "M_cut (black: the box)": _array(M_cut),
+            "pasted image, Eq. 1": painted(X[n]),
+            "pasted labels, Eq. 2": painted(X[n], Y[n]),
         }
         for n in (int(area[:half].argmax()), half + int(area[half:].argmax()))
     ]
-    panels(out / "step.png", rows, ["in", "out"])
+    key = key_to(Y, names) | {"filtered out": "#ff00ff"}
+    panels(out / "step.png", rows, ["X_in", "X_out"], key)
 
 
 def dsal_heads(out: Path, examples: Sequence[Example], masks: Sequence[Sequence[Any]]) -> None:
@@ -190,7 +211,12 @@ def dsal_heads(out: Path, examples: Sequence[Example], masks: Sequence[Sequence[
         | {"truth": painted(image, truth)}
         for (_, image, truth, _), found in zip(examples[:4], masks, strict=False)
     ]
-    panels(out / "heads.png", rows, [example[0] for example in examples[:4]])
+    panels(
+        out / "heads.png",
+        rows,
+        [e[0] for e in examples[:4]],
+        key_to([_array(e[2]) for e in examples]),
+    )
 
 
 def dsal_rounds(

@@ -131,9 +131,9 @@ def test_a_missed_class_counts_in_the_mean_and_an_absent_one_does_not():
 
 def test_ignored_pixels_count_in_no_score():
     truth, pred = np.uint8([[[1, 1, IGNORE, 0]]]), np.uint8([[[1, 0, 1, 0]]])
-    (row,) = scoring.score_case(pred, truth, None, classes=2, full=False)
+    (one,) = scoring.score_case(pred, truth, None, classes=2, full=False)
     assert (
-        row["dice"] == pytest.approx(100 * metrics.mean_dice(pred, truth)) == pytest.approx(200 / 3)
+        one["dice"] == pytest.approx(100 * metrics.mean_dice(pred, truth)) == pytest.approx(200 / 3)
     )
 
 
@@ -260,13 +260,21 @@ def test_sadt_m_cut_is_one_box_of_two_thirds():
     assert not torch.equal(masks[0], masks[1])
 
 
+def row(*values):
+    """Images of one row of three pixels, each filled with one value: (B, 1, 3)."""
+    return torch.tensor(values)[:, None, None].repeat(1, 1, 3)
+
+
+M_MIDDLE = torch.tensor([[True, False, True]])  # the box is the middle pixel
+
+
 def test_sadt_eq1_copy_paste():
-    X_l, X_u = torch.rand(2, 4, 1, 9, 9)
-    M_cut = sadt.cut_mask(X_l, 2 / 3)
-    M, (X_i, X_j), (X_p, X_q) = M_cut.float(), X_l.chunk(2), X_u.chunk(2)
-    X_in, X_out = sadt.bidirectional(X_l, X_u, M_cut).chunk(2)
-    assert torch.equal(X_in, X_j * M + X_p * (1 - M))
-    assert torch.equal(X_out, X_q * M + X_i * (1 - M))
+    X_in, X_out = sadt.bidirectional(row(1.0, 2.0), row(3.0, 4.0), M_MIDDLE)[:, 0].tolist()
+    assert X_in == [2, 3, 2], "X_in is image j (the second labelled half), with a box from p"
+    assert X_out == [4, 1, 4], "X_out is image q (the second unlabelled half), with a box from i"
+    X = sadt.bidirectional(*torch.arange(8.0).view(2, 4, 1, 1, 1).expand(-1, -1, 2, 1, 3), M_MIDDLE)
+    assert X.shape == (4, 2, 1, 3), "it must also take images (B, channels, H, W)"
+    assert X[:, 0, 0, 0].tolist() == [2, 3, 6, 7], "a half is the first or last B / 2 of a batch"
 
 
 class Loop:
@@ -308,34 +316,43 @@ def sadt_step(t=1, device=CPU, **settings):
 
 
 def test_sadt_eq2_labels():
-    Y_l, Y_hat, M_filter = random_labels(4, 9, 9), random_labels(4, 9, 9), torch.rand(4, 9, 9) < 0.8
-    M_cut = sadt.cut_mask(Y_l, 2 / 3)
-    M, (Y_i, Y_j), (Y_p, Y_q), (F_p, F_q) = (
-        M_cut.long(),
-        *(Z.chunk(2) for Z in (Y_l, Y_hat, M_filter)),
-    )
-    Y_in = Y_j * M + Y_p * ((1 - M) * F_p)
-    Y_out = Y_q * (M * F_q) + Y_i * (1 - M)
-    used = torch.cat([M + (1 - M) * F_p, M * F_q + (1 - M)]).bool()
-    Y = sadt.bidirectional(Y_l, Y_hat.masked_fill(~M_filter, IGNORE), M_cut)
-    assert torch.equal(Y.long(), torch.cat([Y_in, Y_out]).masked_fill(~used, IGNORE))
+    Y = sadt.bidirectional(row(1, 2).byte(), row(IGNORE, 3).byte(), M_MIDDLE)
+    assert Y.dtype == torch.uint8, "labels must keep their type"
+    assert Y[:, 0].tolist() == [[2, IGNORE, 2], [3, 1, 3]], "a filtered pixel stays IGNORE"
 
 
-def test_sadt_eq3_eq4_partial_loss():
-    Q, Y, M_cut = (
-        torch.randn(4, 3, 9, 9),
-        random_labels(4, 9, 9),
-        sadt.cut_mask(torch.empty(9, 9), 2 / 3),
-    )
-    M, (F_p, F_q) = M_cut.expand(2, 9, 9), torch.rand(2, 2, 9, 9) < 0.8
-    real, pseudo = torch.cat([M, ~M]), torch.cat([~M & F_p, M & F_q])
-    Y = Y.masked_fill(~(real | pseudo), IGNORE)
-    (Q_in, Q_out), (Y_in, Y_out) = Q.chunk(2), Y.chunk(2)
-    L_in = literal_seg_loss(Q_in, Y_in, M) + 0.5 * literal_seg_loss(Q_in, Y_in, ~M & F_p)
-    L_out = literal_seg_loss(Q_out, Y_out, ~M) + 0.5 * literal_seg_loss(Q_out, Y_out, M & F_q)
-    assert sadt.partial_loss(Q, Y, M_cut, 0.5) == pytest.approx(L_in + L_out)
-    pooled = 2 * literal_seg_loss(Q, Y, real) + literal_seg_loss(Q, Y, pseudo)
-    assert sadt.pooled_partial_loss(Q, Y, M_cut, 0.5) == pytest.approx(pooled)
+UNSURE = (math.log(2) + 0.6) / 2  # L_seg where every p is 1/2 and every label 1: 0.647
+
+
+def sure_of_class_1(B):
+    """Logits (B, 2, 1, 3)."""
+    return torch.tensor([-20.0, 20])[:, None, None].repeat(B, 1, 1, 3)
+
+
+@pytest.mark.parametrize(
+    "image, pixels, weight, region",
+    [
+        (0, [0, 2], 1, "around the box of X_in, where the labels are true"),
+        (0, [1], 0.25, "in the box of X_in, where they are pseudo-labels"),
+        (1, [1], 1, "in the box of X_out, where the labels are true"),
+        (1, [0, 2], 0.25, "around the box of X_out, where they are pseudo-labels"),
+    ],
+)
+def test_sadt_eq3_eq4_partial_loss(image, pixels, weight, region):
+    Q, Y = sure_of_class_1(2), row(1, 1).byte()
+    Q[image, :, 0, pixels] = 0
+    L_part = sadt.partial_loss(Q.requires_grad_(), Y, M_MIDDLE, alpha=0.25)
+    assert L_part.item() == pytest.approx(weight * UNSURE, abs=1e-4), f"the one error is {region}"
+    assert L_part.requires_grad, "the loss must stay a tensor that backward() can go through"
+    Y[image, 0, pixels] = IGNORE
+    assert sadt.partial_loss(Q, Y, M_MIDDLE, 0.25) < 1e-4, "a filtered pixel may cost nothing"
+
+
+def test_sadt_pooled_partial_loss_has_one_term_for_each_kind_of_label():
+    Q, Y = torch.randn(2, 3, 1, 3), random_labels(2, 1, 3)
+    real = torch.stack([M_MIDDLE, ~M_MIDDLE])
+    pooled = 2 * literal_seg_loss(Q, Y, real) + literal_seg_loss(Q, Y, ~real)
+    assert sadt.pooled_partial_loss(Q, Y, M_MIDDLE, 0.5) == pytest.approx(pooled)
 
 
 def test_sadt_eq5_the_student_sees_the_mixed_images():
@@ -390,22 +407,41 @@ def test_sadt_the_pool_perturbs_the_student_alone(monkeypatch):
         assert f_teacher.isfinite().all() and not f_teacher.requires_grad
 
 
-def test_sadt_eq6_contrastive_loss():
-    f, f_teacher = torch.randn(2, 2, 7, 5)
-    labels = random_labels(2, 7)
-    labels[0, 3] = IGNORE
-    terms = []
-    for n, i in itertools.product(range(2), range(7)):
-        V = [j for j in range(7) if labels[n, j] != IGNORE]
-        d = [math.exp(F.cosine_similarity(f[n, i], other, dim=0) / 0.5) for other in f_teacher[n]]
-        if i in V:
-            negatives = sum(d[k] for k in V if labels[n, k] != labels[n, i])
-            positives = [j for j in V if labels[n, j] == labels[n, i]]
-            terms.append(np.mean([-math.log(d[j] / (d[j] + negatives)) for j in positives]))
-    assert sadt.contrastive_loss(f, f_teacher, labels, 0.5) == pytest.approx(np.mean(terms), 1e-5)
-    for uniform in (0, IGNORE):
-        loss = sadt.contrastive_loss(f, f_teacher, torch.full_like(labels, uniform), 0.5)
-        assert loss == pytest.approx(0, abs=1e-6)
+EAST, NORTH, WEST = (1.0, 0.0), (0.0, 1.0), (-1.0, 0.0)
+
+
+@pytest.mark.parametrize(
+    "f, f_teacher, labels, expected, hint",
+    [
+        ([EAST, NORTH], [EAST, NORTH], [1, 0], 0.127, "one positive and one negative each"),
+        ([(5.0, 0.0), NORTH], [EAST, (0.0, 3.0)], [1, 0], 0.127, "a cosine ignores lengths"),
+        ([EAST, EAST], [EAST, NORTH], [0, 1], 1.127, "i is the student's; j and k the teacher's"),
+        (
+            [EAST, EAST, NORTH],
+            [EAST, EAST, NORTH],
+            [1, 1, 0],
+            0.164,
+            "average over Omega_p, then i",
+        ),
+        ([EAST] * 3, [EAST, NORTH, WEST], [1, 1, 0], 1.429, "one logarithm for each pair (i, j)"),
+        ([EAST, NORTH, WEST], [EAST, NORTH, EAST], [1, 0, IGNORE], 0.127, "IGNORE is no i, j or k"),
+        ([EAST, NORTH], [WEST, EAST], [1, 1], 0, "with no negative, each fraction is 1"),
+        ([EAST, NORTH], [WEST, EAST], [IGNORE, IGNORE], 0, "no pixel at all gives 0, not NaN"),
+    ],
+)
+def test_sadt_eq6_contrastive_loss(f, f_teacher, labels, expected, hint):
+    f, f_teacher, labels = (torch.tensor([x]) for x in (f, f_teacher, labels))
+    loss = sadt.contrastive_loss(f.requires_grad_(), f_teacher, labels.byte(), tau=0.5)
+    assert loss.item() == pytest.approx(expected, abs=1e-3), hint
+    loss.backward()
+    assert f.grad.isfinite().all(), "the gradient must be finite too"
+
+
+def test_sadt_eq6_keeps_its_patches_apart():
+    f, f_teacher, labels = *torch.randn(2, 2, 7, 5), random_labels(2, 7)
+    alone = [sadt.contrastive_loss(f[[n]], f_teacher[[n]], labels[[n]], 0.2) for n in (0, 1)]
+    together = sadt.contrastive_loss(f, f_teacher, labels, 0.2)
+    assert together.item() == pytest.approx(sum(alone).item() / 2, 1e-5), "no pair crosses patches"
 
 
 def test_sadt_eq6_patches_cross_the_batch_and_hold_several_classes():
@@ -443,11 +479,22 @@ def test_sadt_l_sup_joins_labelled_and_mixed(one_pair, i, j):
 
 
 def test_sadt_entropy_filter_drops_the_least_sure():
+    p = torch.tensor([1.0, 0.1, 0.7, 0.5])
+    probs = torch.stack([p, 1 - p]).view(1, 2, 1, 4)
+    assert sadt.entropy(probs).flatten().tolist() == pytest.approx(
+        [0, 0.325, 0.611, 0.693], abs=1e-3
+    )
+    for beta_t, kept in (0, [1, 1, 1, 1]), (0.25, [1, 1, 1, 0]), (0.5, [1, 1, 0, 0]):
+        M_filter = sadt.entropy_filter(probs, beta_t)
+        assert M_filter.dtype == torch.bool and M_filter.shape == (1, 1, 4), "a boolean (B, H, W)"
+        assert M_filter.flatten().tolist() == kept, f"{beta_t:.0%} go, of highest entropy first"
+    M_filter = sadt.entropy_filter(probs.view(2, 2, 1, 2).transpose(0, 1), 0.5)
+    assert M_filter.flatten().tolist() == [1, 1, 0, 0], "one threshold serves the whole batch"
+
+
+def test_sadt_the_filter_of_each_class_spares_the_background():
     probs = torch.randn(2, 3, 10, 10).softmax(dim=1)
-    H = -(probs * probs.log()).sum(dim=1)
-    kept = sadt.entropy_filter(probs, 0.2)
-    assert kept.sum() == 160 and H[kept].max() < H[~kept].min()
-    assert sadt.entropy_filter(probs, 0).all() and sadt.entropy_filter_per_class(probs, 0).all()
+    assert sadt.entropy_filter_per_class(probs, 0).all()
     kept = sadt.entropy_filter_per_class(probs, 0.2)
     assert kept[probs.argmax(dim=1) == 0].all()
     for c in (1, 2):
@@ -462,20 +509,17 @@ def test_sadt_beta_t_falls_linearly(t, beta_t, monkeypatch):
     assert seen == [pytest.approx(beta_t)]
 
 
-def test_sadt_the_filter_takes_a_batch_of_any_size():
-    probs = torch.rand(2, 2, 3000, 3000)
-    kept = sadt.entropy_filter_per_class(probs, 0.2)[probs[:, 1] > probs[:, 0]]
-    assert kept.float().mean() == pytest.approx(0.8, abs=0.01)
-
-
 def test_sadt_ema_update():
+    teacher, student = torch.nn.BatchNorm1d(1), torch.nn.BatchNorm1d(1)
+    student.weight.data.fill_(3), student.running_var.fill_(5)  # the teacher's are both 1
+    sadt.ema_update(teacher, student, ema=0.75)
+    assert teacher.weight.item() == 1.5, "the teacher keeps 3/4 of itself, and changes in place"
+    assert teacher.running_var.item() == 2, "BatchNorm's statistics are in state_dict() too"
+    assert student.weight.item() == 3, "the student must not change"
     student, teacher, x = unet.UNet(1, 2, 2), unet.UNet(1, 2, 2), torch.rand(2, 1, 32, 32)
     student(x)  # moves BatchNorm's statistics
-    expected = 0.9 * teacher.head.weight + 0.1 * student.head.weight
-    sadt.ema_update(teacher, student, 0.9)
-    assert torch.allclose(teacher.head.weight, expected, atol=1e-7)
     sadt.ema_update(teacher, student, 0)
-    assert torch.equal(teacher.eval()(x), student.eval()(x))
+    assert torch.allclose(teacher.eval()(x), student.eval()(x)), "a rate of 0 makes a copy"
 
 
 def test_sadt_pool_applies_from_none_to_k(monkeypatch):
@@ -493,18 +537,13 @@ def test_sadt_schedule():
     assert rates == pytest.approx([0.01, 0.001 + 0.009 * 0.5**0.9, 0.001])
 
 
-@pytest.mark.parametrize("ours", [False, True])
-def test_sadt_step_never_reads_a_value_back_from_the_device(ours):
-    # A meta tensor has no values, so .item(), .cpu() or a boolean index would raise here.
-    settings = dict(filter_per_class=ours, pool_regions=ours, jitter=0.2 * ours)
-    loop = sadt_step(device=torch.device("meta"), largest_component=True, **settings)
-    assert loop.logged["L_contra"].is_meta
-
-
 # DSAL's equations --------------------------------------------------------------------------------
 
 
 def test_dsal_eq1_head_loss():
+    for loss, expected in ("cross-entropy", 0.693), ("dice", 0.6):
+        L_c = dsal.head_loss(dsal.Config(loss=loss), torch.zeros(1, 2, 1, 3), row(1).byte())
+        assert L_c.item() == pytest.approx(expected, abs=1e-3)
     logits, labels = torch.randn(2, 2, 4, 4), random_labels(2, 4, 4, classes=2)
     p = logits.softmax(dim=1)[:, 1]
     binary = -(labels * p.log() + (1 - labels) * (1 - p).log()).mean()
@@ -518,11 +557,19 @@ def test_dsal_eq1_head_loss():
     assert per_image == pytest.approx(np.mean(each))
 
 
-def test_dsal_eq2_weights_the_quarter_size_head_least():
+@pytest.mark.parametrize("head, expected", [(0, 0.06), (1, 0.18), (2, 0.36)])
+def test_dsal_eq2_weights_the_quarter_size_head_least(head, expected):
+    heads = [sure_of_class_1(1) * (n != head) for n in range(3)]  # one head's Dice loss is 0.6
+    L = dsal.deep_loss(dsal.Config(), heads, row(1).byte())
+    assert L.item() == pytest.approx(expected, abs=1e-4), "the heads come as lower, middle, final"
+    L = dsal.deep_loss(
+        dsal.Config(alpha_l=1, alpha_m=1, alpha_f=1, loss="both"), heads, row(1).byte()
+    )
+    assert L.item() == pytest.approx(UNSURE, abs=1e-4), "take the weights and the loss from cfg"
+
+
+def test_dsal_heads_draw_in_blocks_of_4_2_and_1():
     heads = unet.DSUNet(1, 3, 2).heads(torch.rand(2, 1, 32, 48))
-    labels = random_labels(2, 32, 48)
-    L_l, L_m, L_f = (dsal.head_loss(dsal.Config(), head, labels) for head in heads)
-    assert dsal.deep_loss(dsal.Config(), heads, labels) == 0.1 * L_l + 0.3 * L_m + 0.6 * L_f
     for head, block in zip(heads, (4, 2, 1), strict=True):
         assert torch.equal(head[..., ::block, :], head[..., block - 1 :: block, :])
 
@@ -540,19 +587,26 @@ def test_dsal_smooth_heads_are_the_blocks_interpolated():
 
 
 def test_dsal_mean_dsc_by_hand():
-    lower, middle, final = np.array([[1, 1, 0, 0], [1, 1, 1, 3], [0, 1, 1, 0]])
-    assert dsal.mean_dsc(lower, middle, final) == pytest.approx((1 / 2 + (4 / 5 + 0) / 2) / 2)
+    lower, middle, final = np.array([[1, 1, 0, 0], [1, 1, 1, 0], [0, 1, 1, 0]])
+    assert dsal.mean_dsc(lower, middle, final) == pytest.approx(0.65), "compare each with `final`"
+    middle[3] = 3
+    assert dsal.mean_dsc(lower, middle, final) == pytest.approx(0.45), "average over the classes"
 
 
 def test_dsal_eq3_confidence():
-    P = torch.randn(1, 2, 5, 6).softmax(dim=1)
-    assert dsal.confidence(P).item() == pytest.approx((P[:, 1] - 0.5).abs().mean().item())
-    assert dsal.confidence(torch.full((1, 4, 2, 2), 0.25)) == 0
+    p = torch.tensor([[0.9, 0.2, 0.5, 1.0], [0.5, 0.5, 0.5, 0.5]])
+    C = dsal.confidence(torch.stack([1 - p, p], dim=1)[:, :, None])
+    assert C.shape == (2,), "one value for each of the D slices"
+    assert C.tolist() == pytest.approx([0.3, 0]), "0.2 is as confident as 0.8"
+    assert dsal.confidence(torch.full((1, 4, 2, 2), 0.25)) == 0, (
+        "no preference among C classes is 0"
+    )
 
 
 def test_dsal_eq4_threshold_is_the_top_bins_edge():
-    scores = np.random.default_rng(0).uniform(0.3, 0.5, 50).tolist()
-    assert dsal.confidence_threshold(scores, 10) == pytest.approx(np.histogram(scores, 10)[1][-2])
+    scores = [0.42, 0.30, 0.50]
+    assert dsal.confidence_threshold(scores, 10) == pytest.approx(0.48), "the bins span 0.3 to 0.5"
+    assert dsal.confidence_threshold(scores, 1) == pytest.approx(0.3), "one bin admits every case"
 
 
 def pool_of(**cases):
@@ -615,20 +669,36 @@ def crf_problem():
     return (truth + rng.normal(0, 0.05, truth.shape))[None], np.stack([1 - p, p]), truth
 
 
+def mean_field(P, kernel, steps):
+    """P (pixels, C) and kernel (pixels, pixels), the sum of w_m k_m. Returns Q (pixels, C)."""
+    Q = P
+    for _ in range(steps):
+        cost = kernel @ (1 - Q)  # of each label: how much of the others disagrees, by nearness
+        Q = P * np.exp(-cost)  # exp(-psi_u) is P itself
+        Q = Q / Q.sum(axis=1, keepdims=True)
+    return Q
+
+
+def gaussian_kernel(f):
+    """Features (pixels, n), already over their sigmas. It is normalised as pydensecrf does."""
+    k = np.exp(-((f[:, None] - f) ** 2).sum(axis=2) / 2)
+    return k / np.sqrt(np.outer(k.sum(axis=1), k.sum(axis=1)))
+
+
+def test_dsal_a_sure_neighbour_turns_a_doubtful_pixel():
+    Q = mean_field(np.array([[0.6, 0.4], [0, 1]]), np.array([[0, 1], [1, 0]]), steps=1)
+    assert Q[0] == pytest.approx([0.356, 0.644], abs=1e-3)
+
+
 @needs_crf
 def test_dsal_eq5_eq6_eq7_crf_against_brute_force_mean_field():
     image, P, _ = crf_problem()
     position = np.indices(P.shape[1:]).reshape(2, -1).T
     grey = (255 * (image - image.min()) / np.ptp(image)).reshape(-1, 1)
-    pairwise = 0
-    for weight, f in ((1, position / 2), (3, np.hstack([position / 6, grey / 30]))):
-        k = np.exp(-((f[:, None] - f) ** 2).sum(axis=2) / 2)
-        pairwise += weight * k / np.sqrt(np.outer(k.sum(1), k.sum(1)))  # as the library normalises
-    Q = unary = P.reshape(2, -1).T
-    for _ in range(3):
-        Q = unary * np.exp(-pairwise @ (1 - Q))  # mu is 1 between different labels
-        Q /= Q.sum(axis=1, keepdims=True)
-    expected = Q.argmax(axis=1).reshape(P.shape[1:])
+    kernel = gaussian_kernel(position / 2) + 3 * gaussian_kernel(
+        np.hstack([position / 6, grey / 30])
+    )
+    expected = mean_field(P.reshape(2, -1).T, kernel, steps=3).argmax(axis=1).reshape(P.shape[1:])
     assert (dsal.dense_crf(image, P, SOME_CRF) != expected).sum() <= 2
     assert (P.argmax(axis=0) != expected).sum() > 50
 
@@ -648,7 +718,10 @@ def test_crf_takes_any_array_and_looks_at_the_image():
 
 
 def test_dsal_majority_vote_and_fluctuation():
-    assert dsal.majority_vote(np.array([[0, 1, 2], [0, 3, 0], [3, 3, 2]])).tolist() == [0, 3, 2]
+    vote = dsal.majority_vote(np.uint8([[0, 1, 2], [0, 3, 0], [3, 3, 2]]))
+    assert vote.tolist() == [0, 3, 2], "the commonest class down each column, not their mean"
+    vote = dsal.majority_vote(np.ones((300, 2, 4, 5), np.uint8))
+    assert vote.shape == (2, 4, 5) and vote.all(), "any shape after the first axis, and many voters"
     crfs = dsal.fluctuate({"w": 10.0}, 500, 0.05, np.random.default_rng(0))
     drawn = [crf["w"] for crf in crfs]
     assert (drawn[0], np.mean(drawn), np.std(drawn)) == pytest.approx((10, 10, 0.5), abs=0.06)

@@ -252,7 +252,13 @@ def paper(found: Scores) -> Table:
     ]
     for name in sorted(rows, key=lambda name: rows[name][0].replace("10%", "x")):
         dice, *rest = (of(found[name], "test", key) for key in FOUR)
-        yield [*rows[name], dice or "not run", *rest, of(found[name], "val"), spent(found[name], "seconds_per_step", 1)]
+        yield [
+            *rows[name],
+            dice or "not run",
+            *rest,
+            of(found[name], "val"),
+            spent(found[name], "seconds_per_step", 1),
+        ]
 
 
 def acdc(found: Scores) -> Table:
@@ -377,9 +383,6 @@ def page(found: Scores) -> str:
 def draw(found: Scores) -> None:
     if pairs(found):
         plots.boxes(ROOT / "docs/boxes.png", pairs(found), [scoring.COLUMNS[key] for key in FOUR])
-    strategies = {s: found[f"active-{s}"] for s in STRATEGIES}
-    if curves := {s: [one["rounds"] for one in runs] for s, runs in strategies.items() if runs}:
-        plots.label_curves(ROOT / "docs/strategies.png", curves)
 
 
 def main(argv: list[str] | None = None) -> None:

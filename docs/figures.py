@@ -1,108 +1,153 @@
-"""Draw the lessons' pictures, from the two demos and the methods' own functions.
+"""Draw the lessons' pictures, from short runs on ACDC and ISIC 2017, which must lie in datasets/.
 
-python docs/figures.py    # about 2 minutes, or seconds once runs/sadt and runs/dsal exist
+python docs/figures.py    # about 25 minutes, or under one once the runs are in runs/figures/
 """
 
-import json
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parent
 sys.path.insert(0, str(DOCS.parent))
 
 import data  # noqa: E402
 import dsal  # noqa: E402
+import plots  # noqa: E402
 import sadt  # noqa: E402
-from metrics import IGNORE  # noqa: E402
-from plots import painted, panels  # noqa: E402
+from benchmarks.reproduce import READING  # noqa: E402
+from metrics import IGNORE, mean_dice  # noqa: E402
+from plots import key_to, painted, panels  # noqa: E402
+from support import scans  # noqa: E402
 from support.stored import load_model  # noqa: E402
 
 CPU = torch.device("cpu")
+HEART = ("right ventricle", "myocardium", "left ventricle")
+SADT_RUNS = {
+    "Labels alone": "--method supervised",
+    "BCP": "--method bcp",
+    "SADT without Eq. 6": "--lambda-d 0 --lambda-s 0",
+    "SADT": "",
+}
+ACTIVE = "--data isic2017 --preset fast --rounds 3 --steps 300 --round-steps 100 --no-smooth-heads"
+DSAL_RUNS = {"Random": "--strategy random", "Entropy": "--strategy entropy", "DSAL": ""}
+STRONG_CRF = dict(zip(dsal.SEARCH_SPACE, (3, 3, 30, 15, 8, 0.05, 5), strict=True))
 
 
-def hearts(count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Images that neither demo has seen, and their labels."""
-    images, labels = zip(
-        *(data.synthetic_heart(f"lesson-{n}", (64, 64)) for n in range(count)), strict=True
+def folder(title: str) -> Path:
+    return Path("runs/figures", title.lower().replace(" ", "-"))
+
+
+def trained(script, common: str, runs: dict[str, str], test_share: float):
+    """Each run's network, and the test cases at their size."""
+    nets = {}
+    for title, flags in runs.items():
+        script.main([*common.split(), *flags.split(), "--out", str(folder(title))])
+        nets[title], encoding = load_model(folder(title) / "model.pt", CPU)
+    cfg = script.Config(data=common.split()[1], size=encoding.size)
+    test = {"test": data.split(cfg, data.find(cfg), test_share)["test"]}
+    return nets, scans.load(cfg, test, CPU, encoding)[0]["test"]
+
+
+def around(picture: np.ndarray, truth: torch.Tensor, side: int = 48) -> np.ndarray:
+    """A square window on the labelled part."""
+    y, x = (truth.nonzero().float().mean(dim=0).long() - side // 2).clamp(0, len(truth) - side)
+    return picture[y : y + side, x : x + side]
+
+
+def methods(name, nets, X, Y, key, crop=lambda picture, truth: picture) -> None:
+    """The cases that the last method finds easy, middling and hard: no picking by eye."""
+    masks = {title: net(X).argmax(dim=1).numpy() for title, net in nets.items()}
+    dice = {t: [*map(mean_dice, found, Y.numpy())] for t, found in masks.items()}
+    ranked = np.argsort([*dice.values()][-1])
+    chosen = {f"{p}th percentile": ranked[len(X) * p // 100] for p in (80, 50, 20)}
+    rows = [
+        {"Image": crop(painted(X[n]), Y[n]), "Truth": crop(painted(X[n], Y[n]), Y[n])}
+        | {title: crop(painted(X[n], found[n]), Y[n]) for title, found in masks.items()}
+        for n in chosen.values()
+    ]
+    panels(DOCS / name, rows, [*chosen], key)
+
+
+def step(net, X, Y) -> None:
+    probs = net(X[2:4]).softmax(dim=1)
+    Y_hat, M_cut = sadt.pseudo_labels(probs, True), sadt.cut_mask(X, 2 / 3)
+    Y_kept = Y_hat.masked_fill(~sadt.entropy_filter(probs, 0.02), IGNORE)
+    pasted = sadt.bidirectional(X[:2], X[2:4], M_cut), sadt.bidirectional(Y[:2], Y_kept, M_cut)
+    plots.sadt_step(DOCS, X[2:4], sadt.entropy(probs), *pasted, M_cut, Y_hat, Y_kept, HEART)
+
+
+def filters(net, X, Y) -> None:
+    probs = net(X).softmax(dim=1)
+    Y_hat = sadt.pseudo_labels(probs, True)
+    kept = {"Y_hat": Y_hat < IGNORE}
+    kept |= {f"beta_t = {beta:.0%}": sadt.entropy_filter(probs, beta) for beta in (0.02, 0.05, 0.2)}
+    kept["20% of each class (ours)"] = sadt.entropy_filter_per_class(probs, 0.2)
+    row = {t: painted(X[0], Y_hat.masked_fill(~M, IGNORE)[0]) for t, M in kept.items()}
+    key = key_to(Y, HEART) | {"filtered out": "#ff00ff"}
+    panels(DOCS / "filter.png", [{t: around(p, Y[0]) for t, p in row.items()}], [""], key)
+
+
+def embeddings(nets, X, Y) -> None:
+    """The shallow map's pixels, 400 of each class, on their first two principal components."""
+    figure = Figure((7.4, 3.7), layout="constrained")
+    where = [(Y.flatten() == c).nonzero()[:, 0] for c in range(4)]
+    chosen = torch.cat([pixels[torch.randperm(len(pixels))[:400]] for pixels in where])
+    key = {"background": "#bbbbbb"} | key_to(Y, HEART)
+    for ax, (title, net) in zip(figure.subplots(1, 2), nets.items(), strict=True):
+        f = F.normalize(net.features(X)[2].permute(0, 2, 3, 1).flatten(0, 2)[chosen], dim=1)
+        f = f - f.mean(dim=0)
+        between = (
+            f.view(4, 400, -1).mean(dim=1).square().sum(dim=1).mean() / f.square().sum(1).mean()
+        )
+        for points, (name, colour) in zip(
+            (f @ f.svd().V[:, :2]).split(400), key.items(), strict=True
+        ):
+            ax.scatter(*points.T, s=5, color=colour, label=name)
+        ax.set_title(f"{title}: {between:.0%} of the variance lies between classes")
+        ax.set(xlabel="first principal component", ylabel="second", xticks=[], yticks=[])
+    figure.legend(
+        *ax.get_legend_handles_labels(), loc="outside lower center", ncols=4, markerscale=3
     )
-    return torch.from_numpy(np.array(images, "f"))[:, None], torch.from_numpy(np.array(labels))
+    figure.savefig(DOCS / "embeddings.png", dpi=110)
 
 
-def filters(X: torch.Tensor, probs: torch.Tensor) -> None:
-    Y_hat, H = probs.argmax(dim=1).byte(), sadt.entropy(probs)
-    masks = {f"beta_t = {beta:.0%}": sadt.entropy_filter(probs, beta) for beta in (0.2, 0.1, 0.02)}
-    masks["20% of each class"] = sadt.entropy_filter_per_class(probs, 0.2)
-    kept = {title: Y_hat.masked_fill(~M_filter, IGNORE) for title, M_filter in masks.items()}
+def crfs(net, X, Y) -> None:
+    """The cases that one strong CRF helps most, and harms most."""
+    images, P = dsal.crf_inputs(net, X)
+    before, after = P.argmax(axis=1), dsal.opinions(images, P, [STRONG_CRF])[0]
+    old, new = (100 * np.array([*map(mean_dice, masks, Y.numpy())]) for masks in (before, after))
+    chosen = (new - old).argmax(), (new - old).argmin()
     rows = [
-        {"pseudo-labels": painted(X[n], Y_hat[n]), "entropy": H[n].numpy()}
-        | {title: painted(X[n], Y[n]) for title, Y in kept.items()}
-        for n in range(2)
+        {"Image": painted(X[n]), "Truth": painted(X[n], Y[n])}
+        | {"The network": painted(X[n], before[n]), "After the CRF": painted(X[n], after[n])}
+        for n in chosen
     ]
-    panels(DOCS / "filter.png", rows, ["", ""])
-
-
-def contrast(X: torch.Tensor, Y: torch.Tensor, shallow: torch.Tensor) -> None:
-    pixel = torch.arange(Y.numel()).view(1, 1, *Y.shape[1:])
-    where, f, labels = sadt.sample_patches([pixel, shallow], Y, h=16, count=1)
-    inside = torch.isin(pixel, where.long())[0]
-    order = labels[0].argsort(stable=True)
-    unit = torch.nn.functional.normalize(f[0, order], dim=1)
-    row = {
-        "a patch with a boundary": painted(X[0] * (0.35 + 0.65 * inside), Y[0] * inside[0]),
-        "its 256 pixels": painted(X[0][inside].view(1, 16, 16), labels.view(16, 16)),
-        "Omega_p (white), by class": (labels[0, order, None] == labels[0, order]).numpy(),
-        "cos(f_i, f_j), trained": (unit @ unit.T).numpy(),
-    }
-    panels(DOCS / "contrast.png", [row], [""])
-
-
-def pool(shallow: torch.Tensor) -> None:
-    f = shallow.flatten(2).mT  # one whole map as one patch
-    versions = {"features": f} | {p.__name__: p(f, 0.4) for p in sadt.POOL}
-    channels = f[0].mean(dim=0).topk(3).indices.tolist()
-    rows = [
-        {title: g[0, :, c].view(shallow.shape[2:]).numpy() for title, g in versions.items()}
-        for c in channels
-    ]
-    panels(DOCS / "pool.png", rows, [f"channel {c}" for c in channels])
-
-
-def crfs(X: torch.Tensor, Y: torch.Tensor, probs: torch.Tensor, centre: dsal.CRF) -> None:
-    settings = {
-        "the search's centre": centre,
-        "spatial weight 10": centre | dict(spatial_weight=10, spatial_sigma=5, floor=0.1),
-        "bilateral weight 10": centre | dict(bilateral_weight=10, bilateral_sigma=10, floor=0.1),
-    }
-    rows = [
-        {"the network": painted(x, P.argmax(axis=0))}
-        | {title: painted(x, dsal.dense_crf(x, P, crf)) for title, crf in settings.items()}
-        | {"truth": painted(x, y)}
-        for x, y, P in zip(X.numpy(), Y, probs.numpy(), strict=True)
-    ]
-    panels(DOCS / "crf.png", rows, [""] * len(rows))
+    names = [f"Dice {old[n]:.0f} to {new[n]:.0f}" for n in chosen]
+    panels(DOCS / "crf.png", rows, names, key_to(Y, ["lesion"]))
 
 
 def main() -> None:
-    for script, names in {sadt: "step predictions", dsal: "heads criterion confidence"}.items():
-        out = Path("runs", script.__name__)
-        script.main(["--out", str(out)])
-        for name in names.split():
-            shutil.copy(out / f"{name}.png", DOCS)
+    hearts, acdc = trained(sadt, READING, SADT_RUNS, 0)
+    lesions, isic = trained(dsal, ACTIVE, DSAL_RUNS, 0.2)
+    for name in ("heads", "criterion", "confidence"):
+        shutil.copy(folder("DSAL") / f"{name}.png", DOCS)
     torch.manual_seed(0)
-    X, Y = hearts(6)
-    with torch.no_grad():
-        logits, _, shallow = load_model(Path("runs/sadt/model.pt"), CPU)[0].features(X)
-        filters(X, logits.softmax(dim=1))
-        contrast(X[:1], Y[:1], shallow[:1])
-        pool(shallow[:1])
-        Z = (X - X.mean(dim=(2, 3), keepdim=True)) / X.std(dim=(2, 3), keepdim=True)
-        probs = load_model(Path("runs/dsal/model.pt"), CPU)[0](Z).softmax(dim=1)
-    centre = json.loads(Path("runs/dsal/results.json").read_bytes())["crfs"][0]
-    crfs(X[:2], Y[:2], probs[:2], centre)
+    torch.set_grad_enabled(False)
+    X = torch.stack([acdc.of([n])[len(y) // 2] for n, y in acdc.labels.items()]).float()
+    Y = torch.stack([y[len(y) // 2] for y in acdc.labels.values()])
+    step(hearts["SADT"], X[::2], Y[::2])
+    filters(hearts["SADT"], X[:12], Y[:12])
+    embeddings({title: hearts[title] for title in [*SADT_RUNS][2:]}, X, Y)
+    del hearts["SADT without Eq. 6"]
+    methods("hearts.png", hearts, X, Y, key_to(Y, HEART), around)
+    X, Y = isic.images[:200].float(), torch.cat([*isic.labels.values()])[:200]
+    methods("lesions.png", lesions, X, Y, key_to(Y, ["lesion"]))
+    crfs(lesions["DSAL"], X, Y)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ import unet
 from support import device, files, predict, run
 from support.compiling import compiling, fusable
 from support.files import InputError
+from test_all import sadt_step
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 CUDA = torch.device("cuda")
@@ -152,6 +153,20 @@ def test_a_run_resumes_draws_figures_and_predicts_on_a_pretend_accelerator(
         assert train(script, flags)["device"] == kind
         script.main("--predict own --out out".split())
     assert len(list(Path("out/predictions").iterdir())) == 12
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_sadt_step_never_reads_a_value_back_from_the_device(ours):
+    # A meta tensor has no values, so .item(), .cpu() or a boolean index would raise here.
+    settings = dict(filter_per_class=ours, pool_regions=ours, jitter=0.2 * ours)
+    loop = sadt_step(device=torch.device("meta"), largest_component=True, **settings)
+    assert loop.logged["L_contra"].is_meta
+
+
+def test_the_filter_of_each_class_takes_a_batch_of_any_size():
+    probs = torch.rand(2, 2, 3000, 3000)
+    kept = sadt.entropy_filter_per_class(probs, 0.2)[probs[:, 1] > probs[:, 0]]
+    assert kept.float().mean() == pytest.approx(0.8, abs=0.01)
 
 
 def test_a_card_that_this_pytorch_cannot_run_is_passed_over(monkeypatch, capsys):

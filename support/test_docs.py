@@ -1,6 +1,7 @@
 """The docs, and the tables that benchmarks/reproduce.py writes into them."""
 
 import collections
+import inspect
 import json
 import re
 import subprocess
@@ -13,6 +14,7 @@ from PIL import Image
 import dsal
 import plots
 import sadt
+import test_all
 from benchmarks import reproduce
 from support.conftest import (
     HERE,
@@ -24,24 +26,37 @@ from support.conftest import (
 @pytest.mark.parametrize("script", [sadt, dsal])
 def test_the_docs_name_functions_and_tests_that_exist(script):
     page = (HERE / "docs" / f"{script.__name__}.md").read_text(encoding="utf-8")
-    rows = re.findall(r"\| (`.*`) \| `(test_\w+)` \|", page)
+    rows = re.findall(r"\[`(\w+)`\]\(\.\./\w+\.py#L(\d+)\)", page)
     assert len(rows) > 8
     paths = [HERE / "test_all.py", *HERE.glob("support/test_*.py")]
     tests = "".join(path.read_text(encoding="utf-8") for path in paths)
-    for functions, test in rows:
-        assert f"def {test}(" in tests
-        assert all(hasattr(script, name) for name in re.findall(r"`(\w+)`", functions))
+    assert all(f"def {test}(" in tests for test in re.findall(r"`(test_\w+)`", page))
+    lines = Path(script.__file__).read_text(encoding="utf-8").splitlines()
+    for function, line in rows:
+        assert lines[int(line) - 1].startswith(f"def {function}("), "run docs/links.py"
+
+
+def test_the_lesson_shows_the_mean_field_that_is_tested():
+    page = (HERE / "docs/dsal.md").read_text(encoding="utf-8")
+    assert all(
+        inspect.getsource(f) in page for f in (test_all.mean_field, test_all.gaussian_kernel)
+    )
 
 
 def test_the_docs_link_to_files_and_headings_that_exist():
-    pages = [HERE / "README.md", *HERE.glob("docs/*.md")]
+    pages = [
+        HERE / "README.md",
+        HERE / "CHANGELOG.md",
+        *HERE.glob("docs/*.md"),
+        *HERE.glob("course/*.md"),
+    ]
     text = {page: page.read_text(encoding="utf-8") for page in pages}
     links = [(p, *link) for p in pages for link in re.findall(r"]\(([\w./]*)#?([\w-]*)\)", text[p])]
     assert len(links) > 20
     for page, name, anchor in links:
         target = page.parent / name if name else page
         assert target.exists()
-        if anchor:
+        if anchor and target in text:
             headings = re.findall(r"^#+ (.*)", text[target].lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
