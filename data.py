@@ -143,7 +143,7 @@ def split(cfg: Any, cases: list[Case], isic_test_share: float) -> Splits:
 
 
 def semi_supervised(cfg: Any, cases: list[Case]) -> Splits:
-    """SADT's splits: "labelled", "unlabelled", "val" and "test". Hidden masks are never read."""
+    """SADT's splits: "labelled", "unlabelled", "val" and "test". A hidden mask is cut off."""
     splits, ratio = split(cfg, cases, isic_test_share=0.3), cfg.ratio
     known = [case for case in splits["train"] if case.labelled]
     frames = 2 if cfg.data == "acdc" else 1  # ACDC counts patients

@@ -80,7 +80,9 @@ def own_split(cases: Sequence[Case], root: Path) -> tuple[set[str], dict[str, st
         for name in names:
             if listed.setdefault(name, (split, source))[0] != split:
                 raise InputError(f"'{name}' is in both {listed[name][1]} and {source}.")
-    return {split for _, split, _ in sources}, {name: one[0] for name, one in listed.items()}
+    drawn = {case.name for case in cases if case.labelled}  # nnU-Net's imagesTs has no masks
+    fixed = {split for source, split, names in sources if source[-1] != "/" or drawn & {*names}}
+    return fixed, {name: one[0] for name, one in listed.items()}
 
 
 def without_drafts(

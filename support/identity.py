@@ -52,10 +52,11 @@ def locate(
             note(f"the code has changed since the run in {out} began.")
         return out, old, splits
     splits = divide(cfg, cases)
-    config = {"script": script.stem, "code": code, "settings": settings_of(cfg)}
-    config |= {"cases": _checksums(splits, cfg)} | (
-        {"folder": str(root)} if is_campaign(cfg) else {}
-    )
+    config: Config = {"script": script.stem, "code": code, "settings": settings_of(cfg)}
+    config["cases"] = _checksums(splits, cfg)
+    if is_campaign(cfg):
+        left_out = {case.name for case in cases}.difference(*config["cases"].values())
+        config |= {"folder": str(root), "left_out": sorted(left_out)}
     out = out or Path(f"runs/{label}-{hashlib.sha256(json.dumps(config).encode()).hexdigest()[:8]}")
     if cfg.data not in data.NAMED and out.resolve().is_relative_to(root):
         raise InputError(f"Nothing is written into {root}. Give an --out outside it.")
@@ -155,14 +156,19 @@ def _stored_split(old: Config, cases: list[Case], cfg: Settings) -> Splits:
     return {s: members for s, members in splits.items() if not (is_campaign(cfg) and s == "pool")}
 
 
-def with_pool(frozen: Splits, cases: list[Case], cfg: Settings, once: dict[str, Any]) -> Splits:
+def with_pool(
+    frozen: Splits, cases: list[Case], cfg: Settings, old: Config, once: dict[str, Any]
+) -> Splits:
     """A campaign's pool: all but its first masks and whatever belongs with a held-out case."""
     frozen = {split: members for split, members in frozen.items() if split != "pool"}
     root, first = data.root_of(cfg), {c.name: s for s, members in frozen.items() for c in members}
     if gone := [c.name for members in frozen.values() for c in members if not c.labelled]:
         raise InputError(f"The mask of '{gone[0]}' is gone. Put it back.")
     answers = [name for key, names in once.items() if key.startswith("answers") for name in names]
-    used, listed = dict.fromkeys(answers, "labelled") | first, folder.own_split(cases, root)[1]
+    used, (fixed, listed) = (
+        dict.fromkeys(answers, "labelled") | first,
+        folder.own_split(cases, root),
+    )
     for name, split in used.items():
         if listed.get(name, split) not in (split, "train"):
             raise InputError(
@@ -170,11 +176,14 @@ def with_pool(frozen: Splits, cases: list[Case], cfg: Settings, once: dict[str, 
                 "Take it off the list, or give a new --out."
             )
     held = {name for name, split in (listed | first).items() if split in ("val", "test")}
+    if "train" in fixed:  # what the lists left out at first stays out, until it is listed
+        known = {*old["cases"]["pool"], *used, *listed}
+        held |= set(old.get("left_out", (case.name for case in cases))) - known
     for group in folder.groups(cases, root, cfg.groups):
         if any(case.name in held for case in group):
             held |= {case.name for case in group if listed.get(case.name) != "train"} - {*answers}
-    if fixed_out := {case.name for case in cases if case.labelled} & held - first.keys():
-        note(f"{len(fixed_out)} new mask(s), such as '{min(fixed_out)}', are of held-out cases.")
+    if idle := {case.name for case in cases if case.labelled} & held - first.keys():
+        note(f"{len(idle)} mask(s), such as that of '{min(idle)}', are held out, and not used.")
     untagged = [
         draft for key, drafts in once.items() if key.startswith("queue") for draft in drafts
     ]

@@ -66,7 +66,7 @@ class Run:
         if begun := (self.out / "config.json").exists():
             self._reopen(locks)
             if self.growing:
-                splits = identity.with_pool(splits, cases, cfg, self.state["once"])
+                splits = identity.with_pool(splits, cases, cfg, config, self.state["once"])
         # Both scripts find their classes in all of a folder's masks, whichever of them they use.
         used = {case.name for members in splits.values() for case in members if case.labelled}
         own = cfg.data not in data.NAMED and "encoding" not in self.state

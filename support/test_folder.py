@@ -273,3 +273,9 @@ def test_validation_holds_foreground_or_nothing_is_claimed(capsys):
         assert results["val"] is None and "last weights" in capsys.readouterr().err
         assert results["scored"]["step"] == (5 if script is sadt else 2)
     assert [row["val_dice"] for row in results["rounds"]] == [None] * 3
+
+
+def test_held_out_images_without_masks_are_left_out_and_a_test_set_is_drawn():
+    touch(*(f"{kind}Tr/c{n}.png" for kind in ("images", "labels") for n in range(20)))
+    touch("imagesTs/new.png")
+    assert "new" not in cases_of() and "test" in cases_of().values()

@@ -175,3 +175,12 @@ def test_a_campaign_is_found_after_a_field_is_added_and_a_default_changed(monkey
     seen, loss = set(), dsal.deep_loss
     monkeypatch.setattr(dsal, "deep_loss", lambda cfg, *a: seen.add(cfg.alpha_l) or loss(cfg, *a))
     assert campaign()[0] == [5, 6] and seen == {0.1}
+
+
+def test_what_the_lists_leave_out_never_joins_a_campaign():
+    folder(8, 2)
+    for split, names in dict(train="c00 c01 c02", val="c03", test="c04").items():
+        Path(f"own/{split}.list").write_text("\n".join(names.split()))
+    assert campaign()[0] == campaign()[0] == [4]
+    label(8)
+    assert campaign()[0] == [4, 5]
