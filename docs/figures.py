@@ -34,7 +34,11 @@ SADT_RUNS = {
     "SADT": "",
 }
 ACTIVE = "--data isic2017 --preset fast --rounds 3 --steps 300 --round-steps 100 --no-smooth-heads"
-DSAL_RUNS = {"Random": "--strategy random", "Entropy": "--strategy entropy", "DSAL": ""}
+DSAL_RUNS = {
+    "Random": "--strategy random",
+    "Entropy": "--strategy entropy",
+    "DSAL": "--weak-from 3",
+}
 STRONG_CRF = dict(zip(dsal.SEARCH_SPACE, (3, 3, 30, 15, 8, 0.05, 5), strict=True))
 
 
@@ -108,7 +112,7 @@ def embeddings(nets, X, Y) -> None:
             (f @ f.svd().V[:, :2]).split(400), key.items(), strict=True
         ):
             ax.scatter(*points.T, s=5, color=colour, label=name)
-        ax.set_title(f"{title}: {between:.0%} of the variance lies between classes")
+        ax.set_title(f"{title}\n{between:.0%} of the variance lies between classes")
         ax.set(xlabel="first principal component", ylabel="second", xticks=[], yticks=[])
     figure.legend(
         *ax.get_legend_handles_labels(), loc="outside lower center", ncols=4, markerscale=3
