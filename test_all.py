@@ -434,7 +434,7 @@ def test_sadt_eq6_contrastive_loss(f, f_teacher, labels, expected, hint):
     loss = sadt.contrastive_loss(f.requires_grad_(), f_teacher, labels.byte(), tau=0.5)
     assert loss.item() == pytest.approx(expected, abs=1e-3), hint
     loss.backward()
-    assert f.grad.isfinite().all(), "the gradient must be finite too"
+    assert f.grad.isfinite().all(), "a 0 / 0 spoils the gradient even if it is masked out later"
 
 
 def test_sadt_eq6_keeps_its_patches_apart():
