@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from support import files, formats, identity, pairing, stored
@@ -45,6 +46,13 @@ def predict(cfg: Settings) -> None:
     def read(name: str) -> tuple[str, Tensor]:
         return name, encoding.tensor(encoding.read(paths[name], grids[name], sizes[name]))
 
+    def padded(x: Tensor) -> Tensor:
+        """A network has only seen organs well inside an image of its size."""
+        sides = x.shape[2:]
+        h, w = (max(own, n + -n % 16) - n for own, n in zip(encoding.size, sides, strict=True))
+        logits = net(F.pad(x, (w // 2, w - w // 2, h // 2, h - h // 2)) if h or w else x)
+        return logits.narrow(2, h // 2, sides[0]).narrow(3, w // 2, sides[1])
+
     def write(item: tuple[str, np.ndarray]) -> Path | None:
         name, mask = item
         path = folder / formats.mask_name(name, paths[name])
@@ -55,7 +63,9 @@ def predict(cfg: Settings) -> None:
 
     voxels = max(math.prod(grid.shape) for grid in grids.values())
     scans = files.in_threads(read, paths, voxels)
-    masks = segment(net, encoding, ((n, images.to(device), grids[n].shape) for n, images in scans))
+    masks = segment(
+        padded, encoding, ((n, images.to(device), grids[n].shape) for n, images in scans)
+    )
     done = files.progress(files.in_threads(write, masks, voxels), "predicting", len(paths))
     kept = [path for path in done if path]
     print(f"Wrote {len(paths) - len(kept)} mask(s) to {folder}")

@@ -49,7 +49,7 @@ class Encoding:
         least, median, most = np.array(self.fields)
         if np.all((least / 1.1 <= field) & (field <= most * 1.1)):
             return self.size
-        height, width = (np.rint(np.multiply(self.size, field) / median / 2) * 2).clip(32, 2048)
+        height, width = (np.rint(np.multiply(self.size, field) / median / 2) * 2).clip(2, 2048)
         return int(height), int(width)
 
     def read(self, path: Path, grid: Geometry, size: Sequence[int]) -> np.ndarray:

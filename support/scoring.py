@@ -81,7 +81,9 @@ def enlarge(slices: Iterable[Tensor], shape: Sequence[int]) -> np.ndarray:
 
 
 def segment(
-    net: nn.Module, encoding: Encoding, cases: Iterable[tuple[T, Tensor, Sequence[int]]]
+    net: Callable[[Tensor], Tensor],
+    encoding: Encoding,
+    cases: Iterable[tuple[T, Tensor, Sequence[int]]],
 ) -> Iterator[tuple[T, np.ndarray]]:
     """The mask of each (key, slices, own shape), but for `tidy`. Scores and --predict share it.
 

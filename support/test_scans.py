@@ -112,6 +112,7 @@ def test_a_prediction_is_the_same_however_its_scan_is_stored_spiked_or_padded():
     forms = {axes: (voxels, axes) for axes in ("RAS", "LAS", "ASR", "IPL")}
     forms |= {"metal": (metal,), "padded": (np.int16(np.where(outside, -3024, voxels)),)}
     forms["wider"] = (np.pad(voxels, [(0, 40), (0, 48), (0, 0)], constant_values=-1000),)
+    forms["cropped"] = (voxels[:, :40],)
     for name, form in forms.items():
         volume(f"new/{name}.nii.gz", *form)
     Path("new/unzipped.nii.gz").write_bytes(gzip.decompress(Path("new/RAS.nii.gz").read_bytes()))
@@ -123,14 +124,12 @@ def test_a_prediction_is_the_same_however_its_scan_is_stored_spiked_or_padded():
             mask.affine, nibabel.load(f"new/{name}.nii.gz").affine
         )
         found[name] = np.asarray(nibabel.as_closest_canonical(mask).dataobj)[:40, :48]
-    assert metrics.mean_dice(found["RAS"], truth) > 0.8
+    plain = found["RAS"]
+    assert metrics.mean_dice(plain, truth) > 0.8
+    assert metrics.dice(found.pop("wider") > 0, plain > 0) > 0.6  # left and right show by place
+    assert metrics.mean_dice(found.pop("cropped"), plain[:, :40]) > 0.8
     for name, mask in found.items():
-        least = {"metal": 0.98, "padded": 0.98, "wider": 0.6}.get(name, 1)
-        if name == "wider":  # which of two like organs is the left shows only by its place
-            mask, found["RAS"] = mask > 0, found["RAS"]
-        assert (
-            metrics.mean_dice(mask, found["RAS"] > 0 if name == "wider" else found["RAS"]) >= least
-        ), name
+        assert metrics.mean_dice(mask, plain) >= (0.98 if name in ("metal", "padded") else 1), name
 
 
 def test_a_scan_of_another_field_is_seen_at_the_scale_of_training():
