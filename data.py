@@ -250,11 +250,13 @@ class Batches:
     flips: str = "none"
     degrees: float = 0.0
     zoom: float = 0.0
+    odds: Tensor | None = None  # (N,): how likely each is to be drawn, if not all alike
 
     def sample(self, B: int) -> tuple[Tensor, Tensor]:
         """B augmented images and their labels, all different unless there are fewer than B."""
         N = len(self.images)
         rows = torch.randperm(N, device=self.images.device).repeat(math.ceil(B / N))[:B]
+        rows = rows if self.odds is None else self.odds.multinomial(B, replacement=True)
         labels = None if self.labels is None else self.labels[rows]
         return augment(self.images[rows], labels, self.flips, self.degrees, self.zoom)
 

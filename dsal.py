@@ -47,7 +47,7 @@ from support.processes import in_processes
 from support.run import Run, since_best, start
 from support.scans import Scans
 from support.scoring import each_case
-from unet import Committee, DSUNet, dropout_on
+from unet import Committee, DSUNet, dropout_on, parameter_groups, set_rate
 
 Strategy = Literal[
     "dsal", "random", "entropy", "mc-dropout", "ceal", "ensemble-s", "ensemble-js", "full"
@@ -79,7 +79,7 @@ class Config(Settings):
     crf_trials: Positive = 40  # of the TPE search for the centre (ours)
     crf_rounds: Count = 3  # of greedy re-centring, at most (ours)
     # The network and its training:
-    size: tuple[int, int] = (192, 240)  # the network's input: N, or H W; multiples of 16
+    size: tuple[int, int] = (192, 240)  # a slice is resized to N, or H W; multiples of 16
     grey: bool = True  # turn colour images grey
     norm: Literal["min-max", "z-score"] = "z-score"  # of each case's intensities
     flips: Literal["auto", "all", "horizontal", "none"] = "none"  # all: quarter turns too
@@ -312,7 +312,8 @@ def train(cfg: Config, run: Run, net: Net, t: int, labelled: data.Batches) -> No
         schedule(cfg, t, len(labelled.images)),
         math.ceil(len(labelled.images) / cfg.batch),
     )
-    optimizer = Muon(net, 0.01) if cfg.optimizer == "muon" else Adam(net.parameters(), fused=True)
+    adam = cfg.optimizer == "adam"
+    optimizer = Adam(parameter_groups(net), fused=True) if adam else Muon(net, 0.01)
 
     def merit() -> float:
         """Minus the validation loss."""
@@ -330,7 +331,7 @@ def train(cfg: Config, run: Run, net: Net, t: int, labelled: data.Batches) -> No
         else:
             L = ensemble_loss(cfg, net, labelled)
 
-        optimizer.param_groups[0]["lr"] = learning_rate(cfg, step / count, run.merits)
+        set_rate(optimizer, learning_rate(cfg, step / count, run.merits))
         optimizer.zero_grad()
         L.backward()
         optimizer.step()
@@ -381,6 +382,7 @@ def make_network(cfg: Config, channels: int, classes: int) -> Net:
     """The DS U-Net that Algorithm 1 trains or, for the ensemble baselines, T_e = 3 of them."""
     design: dict[str, Any] = dict(channels=channels, classes=classes, width=cfg.width)
     design |= dict(batch_norm=cfg.batch_norm, smooth=cfg.smooth_heads)
+    design |= dict(fold=cfg.fold, encoder=cfg.encoder)
     return Committee(3, **design) if cfg.strategy.startswith("ensemble") else DSUNet(**design)
 
 
@@ -484,6 +486,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         labels = [oracle.slices() + t * cfg.k_strong for t in range(cfg.rounds + 1)]
         run.planned = sum(schedule(cfg, t, slices) for t, slices in enumerate(labels))
         net = run.place(make_network(cfg, run.channels, run.classes))
+        run.initialise(net)
         active_learning(cfg, run, net, oracle)
 
         crfs, examples = run.recall("CRF search") or [], run.examples(net)

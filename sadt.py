@@ -43,7 +43,7 @@ from support.flags import Count, Positive, Settings, Share, Weight, parse, short
 from support.muon import Muon
 from support.predict import predict
 from support.run import Run, start
-from unet import UNet
+from unet import UNet, parameter_groups, set_rate
 
 Inputs = Literal["labelled+mix", "mix", "labelled+both-mixes", "labelled"]
 
@@ -85,7 +85,7 @@ class Config(Settings):
     fixed_perturbations: bool = False  # always the pool's first K, at one strength (Table 9)
     # Baselines, and what `fast` adds to the paper:
     method: Literal["sadt", "bcp", "supervised"] = "sadt"  # the baselines only change settings
-    fold: bool = False  # the U-Net works at half size, with 2 x 2 pixels as channels (ours)
+    hold_out: Share = 1.0  # after this share of the steps, masks set aside are trained on (ours)
     grow: bool = False  # images start small, and reach --size in stage 2's last quarter (ours)
     filter_per_class: bool = False  # an entropy threshold for each foreground class (ours)
     pool_regions: bool = False  # L_part pools X_in's and X_out's regions by kind of label (ours)
@@ -100,7 +100,7 @@ class Network(nn.Module):
 
     def __init__(self, cfg: Config, channels: int, classes: int) -> None:
         super().__init__()
-        self.unet = UNet(channels, classes, cfg.width, cfg.dropout, cfg.fold)
+        self.unet = UNet(channels, classes, cfg.width, cfg.dropout, cfg.fold, cfg.encoder)
         # Ours: two 1 x 1 convolutions each, written as linear layers on a pixel's channels.
         self.projectors = nn.ModuleList(
             nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 32))
@@ -304,7 +304,7 @@ def pretrain(cfg: Config, run: Run, unet: UNet, stage: str, T: int) -> None:
         Ps = unet(data.jitter(torch.cat(Xs), cfg.jitter)).split([len(X) for X in Xs])
         L_pre = bcp_loss(Ps[0], Ys[0], M_cut) if cfg.pretrain_on == "mix" else pretrain_loss(Ps, Ys)
 
-        optimizer.param_groups[0]["lr"] = learning_rate(cfg, t / T)
+        set_rate(optimizer, learning_rate(cfg, t / T))
         optimizer.zero_grad()
         L_pre.backward()
         optimizer.step()
@@ -352,7 +352,7 @@ def self_train(cfg: Config, run: Run, student: Network, stage: str, T: int) -> N
                 L_contra = L_contra + cfg.lambda_consistency * consistency_loss(Q[some], Q_teacher)
         L = L_sup + L_part + L_contra
 
-        optimizer.param_groups[0]["lr"] = learning_rate(cfg, t / T)
+        set_rate(optimizer, learning_rate(cfg, t / T))
         optimizer.zero_grad()
         L.backward()
         optimizer.step()
@@ -408,8 +408,8 @@ def make_optimizer(cfg: Config, net: nn.Module) -> torch.optim.Optimizer:
     if cfg.optimizer == "muon":
         return Muon(net, cfg.weight_decay)
     if cfg.optimizer == "adamw":
-        return torch.optim.AdamW(net.parameters(), weight_decay=cfg.weight_decay, fused=True)
-    return torch.optim.SGD(net.parameters(), momentum=0.9, weight_decay=cfg.weight_decay)
+        return torch.optim.AdamW(parameter_groups(net), weight_decay=cfg.weight_decay, fused=True)
+    return torch.optim.SGD(parameter_groups(net), momentum=0.9, weight_decay=cfg.weight_decay)
 
 
 def growth(cfg: Config, stage: str) -> Callable[[int], float]:
@@ -432,22 +432,25 @@ def main(argv: Sequence[str] | None = None) -> None:
         return predict(cfg)
     if cfg.batch % 4:
         raise InputError("--batch must be a multiple of 4, to split into i, j, p and q.")
-    first_size = data.scaled(cfg.size, growth(cfg, "pre-training")(0))
+    first_size = data.scaled(cfg.crop or cfg.size, growth(cfg, "pre-training")(0))
     if cfg.fold and cfg.pretrain_on == "mix" and (cfg.batch, *first_size) == (4, 32, 32):
         raise InputError("BatchNorm would see a single value. Raise --size or --batch.")
+    if cfg.hold_out < 1 and cfg.data in data.NAMED:
+        raise InputError("--hold-out is for your own folder: a named set keeps its splits.")
 
     with start(__file__, cfg, data.semi_supervised) as run:
         run.planned = cfg.pretrain_steps + cfg.steps
         student = run.place(Network(cfg, run.channels, run.classes))
+        run.initialise(student.unet)
         pretrain(cfg, run, student.unet, "pre-training", cfg.pretrain_steps)
         stage_1 = run.once("stage 1", run.dice, student.unet)
-        if cfg.method == "supervised":  # stage 1 goes on, so that all methods take as many steps
-            pretrain(cfg, run, student.unet, "self-training", cfg.steps)
-        else:
+        if run.semi_supervised:
             self_train(cfg, run, student, "self-training", cfg.steps)
+        else:  # --method supervised, or no image is unlabelled: stage 1 goes on
+            pretrain(cfg, run, student.unet, "self-training", cfg.steps)
 
         plots.summary(run.out, run.examples(student.unet))
-        run.finish(student.unet, labelled=len(run.labelled.images), pretrain=stage_1)
+        run.finish(student.unet, run.trained_on().slices(), pretrain=stage_1)
 
 
 if __name__ == "__main__":

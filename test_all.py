@@ -125,13 +125,13 @@ def test_scores_of_empty_masks():
 def test_a_missed_class_counts_in_the_mean_and_an_absent_one_does_not():
     truth = np.zeros((1, 30, 40), np.uint8)
     truth[0, 2:9, 2:9], truth[0, 12:20, 12:20] = 1, 2
-    rows = list(scoring.score_case(truth * (truth == 1), truth, None, classes=4, full=True))
+    rows = list(scoring.score_case("", truth * (truth == 1), truth, None, classes=4, full=True))
     assert scoring.average(rows) == dict(dice=50, jaccard=50, hd95=25, asd=25, missed=1)
 
 
 def test_ignored_pixels_count_in_no_score():
     truth, pred = np.uint8([[[1, 1, IGNORE, 0]]]), np.uint8([[[1, 0, 1, 0]]])
-    (one,) = scoring.score_case(pred, truth, None, classes=2, full=False)
+    (one,) = scoring.score_case("", pred, truth, None, classes=2, full=False)
     assert (
         one["dice"] == pytest.approx(100 * metrics.mean_dice(pred, truth)) == pytest.approx(200 / 3)
     )

@@ -4,6 +4,7 @@ Shapes: B images, C classes, H x W pixels. Every network takes float images and 
 logits, whatever precision it works in.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -14,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from support.compiling import fusable
+
+PRETRAINED_RATE = 0.1
 
 
 class Dropout(nn.Dropout):
@@ -80,6 +83,73 @@ def block(inputs: int, outputs: int, dropout: float, batch_norm: bool, slope: fl
     return nn.Sequential(*layer(inputs), Dropout(dropout), *layer(outputs))
 
 
+class ChannelNorm(nn.LayerNorm):
+    """LayerNorm over each pixel's channels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class ConvNeXtBlock(nn.Module):
+    """x + gamma MLP(LayerNorm(a 7 x 7 convolution of each channel alone))."""
+
+    def __init__(self, w: int) -> None:
+        super().__init__()
+        # It stays as published: on a CPU, its gradient would take as long as all the rest.
+        self.conv_dw = nn.Conv2d(w, w, 7, padding=3, groups=w).requires_grad_(False)
+        self.norm = nn.LayerNorm(w, eps=1e-6)
+        self.fc1, self.fc2 = nn.Linear(w, 4 * w), nn.Linear(4 * w, w)
+        self.gamma = nn.Parameter(torch.ones(w))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.fc2(F.gelu(self.fc1(self.norm(self.conv_dw(x).movedim(1, -1)))))
+        return x + (y * self.gamma.to(y.dtype)).movedim(-1, 1)
+
+
+class ConvNeXt(nn.Module):
+    """ConvNeXt-Atto (Liu et al., 2022; Wightman): 3.4M weights, which support/weights.py loads."""
+
+    WIDTHS, DEPTHS = (40, 80, 160, 320), (2, 2, 6, 2)
+
+    def __init__(self, stride: int = 4) -> None:
+        super().__init__()
+        stem = nn.Conv2d(3, self.WIDTHS[0], 4, stride, padding=(4 - stride) // 2)
+        self.downsample = nn.ModuleList([nn.Sequential(stem, ChannelNorm(self.WIDTHS[0], 1e-6))])
+        for inputs, w in itertools.pairwise(self.WIDTHS):
+            self.downsample.append(
+                nn.Sequential(ChannelNorm(inputs, 1e-6), nn.Conv2d(inputs, w, 2, stride=2))
+            )
+        self.blocks = nn.ModuleList(
+            nn.Sequential(*(ConvNeXtBlock(w) for _ in range(depth)))
+            for w, depth in zip(self.WIDTHS, self.DEPTHS, strict=True)
+        )
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        """Each stage's map, of grey or colour images that run from 0 to 1."""
+        maps = [((x - 0.45) / 0.225).expand(-1, 3, -1, -1)]  # ImageNet's mean and spread
+        for downsample, blocks in zip(self.downsample, self.blocks, strict=True):
+            x = maps[-1]
+            if x.shape[2] % 2 or x.shape[3] % 2:
+                x = F.pad(x, (0, x.shape[3] % 2, 0, x.shape[2] % 2), mode="replicate")
+            maps.append(blocks(downsample(x)))
+        return maps[1:]
+
+
+def parameter_groups(net: nn.Module) -> list[dict[str, Any]]:
+    """For an optimizer: the new weights, and then any that are pretrained."""
+    new, pretrained = (
+        [weight for name, weight in net.named_parameters() if ("convnext" in name) == kind]
+        for kind in (False, True)
+    )
+    return [{"params": group} for group in (new, pretrained) if group]
+
+
+def set_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    """Pretrained weights learn more slowly, or they would forget."""
+    for group, share in zip(optimizer.param_groups, (1, PRETRAINED_RATE), strict=False):
+        group["lr"] = lr * share
+
+
 class Trunk(nn.Module):
     """Five levels down and four up. The width doubles as the resolution halves."""
 
@@ -88,35 +158,47 @@ class Trunk(nn.Module):
     layout = torch.contiguous_format
 
     def __init__(
-        self, channels: int, width: int, dropouts: Sequence[float], batch_norm: bool, light: bool
-    ) -> None:
-        """`light` is DSAL's variant: plain ReLU, and nearest upsampling with no 1 x 1 layer."""
+        self, channels: int, width: int, dropouts: Sequence[float], batch_norm: bool, light: bool,
+        fold: bool, encoder: str,
+    ) -> None:  # fmt: skip
+        """`light` is DSAL's variant: plain ReLU, and nearest upsampling with no 1 x 1 layer.
+
+        With `fold` (ours) it works at half the size, for a quarter of the arithmetic: each 2 x 2
+        pixels enter as four channels. With the `imagenet` encoder (ours), a ConvNeXt takes the
+        place of every level on the way down but the first.
+        """
         super().__init__()
+        self.side, slope = 2 if fold else 1, 0.0 if light else 0.01
+        self.convnext = ConvNeXt(2 * self.side) if encoder == "imagenet" else None
         widths = [width * 2**level for level in range(5)]
-        slope = 0.0 if light else 0.01
+        skips = [width, *ConvNeXt.WIDTHS] if self.convnext else widths
+        inputs = [channels * self.side**2, *widths]
         self.down = nn.ModuleList(
-            block(inputs, outputs, dropout, batch_norm, slope)
-            for inputs, outputs, dropout in zip([channels, *widths], widths, dropouts, strict=False)
+            block(inputs[n], widths[n], dropouts[n], batch_norm, slope)
+            for n in range(1 if self.convnext else 5)
         )
-        self.enlarge, self.up = nn.ModuleList(), nn.ModuleList()
-        for w in reversed(widths[:-1]):
+        self.enlarge, self.up, below = nn.ModuleList(), nn.ModuleList(), skips[-1]
+        for w, skip in zip(widths[-2::-1], skips[-2::-1], strict=True):
             if light:
                 self.enlarge.append(Upsample(scale_factor=2))
             else:
                 smooth = Upsample(scale_factor=2, mode="bilinear", align_corners=True)
-                self.enlarge.append(nn.Sequential(nn.Conv2d(2 * w, w, 1), smooth))
-            self.up.append(block(3 * w if light else 2 * w, w, 0.0, batch_norm, slope))
+                self.enlarge.append(nn.Sequential(nn.Conv2d(below, w, 1), smooth))
+            self.up.append(block(skip + (below if light else w), w, 0.0, batch_norm, slope))
+            below = w
 
-    def forward(self, x: Tensor) -> list[Tensor]:
-        """The decoder's maps at a quarter, a half and the whole of the input's size."""
+    def forward(self, image: Tensor) -> list[Tensor]:
+        """The decoder's maps at a quarter, a half and the whole of the size that it works at."""
+        image = image.to(torch.bfloat16 if self.use_bfloat16 else torch.float32)
         # With one channel both layouts look alike to `to`, which would then skip the change.
-        x = x.to(torch.bfloat16 if self.use_bfloat16 else torch.float32)
-        x = x.clone(memory_format=self.layout)
+        x = F.pixel_unshuffle(image, self.side).clone(memory_format=self.layout)
         with self.precision(x):
             skips = []
             for level, down in enumerate(self.down):
                 x = down(F.max_pool2d(x, 2, ceil_mode=True) if level else x)
                 skips.append(x)
+            for x in self.convnext(image) if self.convnext else ():  # these differ widely in scale
+                skips.append(F.layer_norm(x.movedim(1, -1), x.shape[1:2]).movedim(-1, 1))
             maps = [skips.pop()]
             for enlarge, up in zip(self.enlarge, self.up, strict=True):
                 skip, larger = skips.pop(), enlarge(maps[-1])
@@ -131,31 +213,31 @@ class Trunk(nn.Module):
     def logits(self, head: nn.Module, features: Tensor) -> Tensor:
         """A head's output in float32, with one plane for each class: softmax is faster so."""
         with self.precision(features):
-            return head(features).contiguous().float()
+            return F.pixel_shuffle(head(features).contiguous().float(), self.side)
 
 
 class UNet(nn.Module):
     """The U-Net of SADT and BCP: 1.8M parameters at width 16.
 
-    With `fold` (ours) it works at half the size, for a quarter of the arithmetic. Each 2 x 2 pixels
-    enter as four channels and leave as four sets of logits, so the mask keeps its resolution.
+    Folded, each 2 x 2 pixels leave as four sets of logits, so the mask keeps its resolution.
     """
 
     def __init__(
-        self, channels: int, classes: int, width: int = 16, dropout: bool = True, fold: bool = False
-    ) -> None:
+        self, channels: int, classes: int, width: int = 16, dropout: bool = True,
+        fold: bool = False, encoder: str = "scratch",
+    ) -> None:  # fmt: skip
         super().__init__()
-        self.arguments = dict(channels=channels, classes=classes, width=width, fold=fold)
-        self.side = 2 if fold else 1
+        self.arguments: dict[str, Any] = dict(channels=channels, classes=classes, width=width)
+        self.arguments |= dict(fold=fold, encoder=encoder)
         dropouts = [rate * dropout for rate in (0.05, 0.1, 0.2, 0.3, 0.5)]
-        self.trunk = Trunk(channels * self.side**2, width, dropouts, batch_norm=True, light=False)
-        self.head = nn.Conv2d(width, classes * self.side**2, 3, padding=1)
+        self.trunk = Trunk(channels, width, dropouts, True, False, fold, encoder)
+        self.head = nn.Conv2d(width, classes * self.trunk.side**2, 3, padding=1)
 
     @fusable
     def features(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits (B, C, H, W), and the decoder's deep (4 width) and shallow (width) maps."""
-        deep, _, shallow = self.trunk(F.pixel_unshuffle(x, self.side))
-        return F.pixel_shuffle(self.trunk.logits(self.head, shallow), self.side), deep, shallow
+        deep, _, shallow = self.trunk(x)
+        return self.trunk.logits(self.head, shallow), deep, shallow
 
     def forward(self, x: Tensor) -> Tensor:
         return self.features(x)[0]
@@ -171,14 +253,16 @@ class DSUNet(nn.Module):
         width: int = 32,
         batch_norm: bool = False,
         smooth: bool = False,  # enlarge the lower two heads bilinearly, not in blocks
+        fold: bool = False,
+        encoder: str = "scratch",
     ) -> None:
         super().__init__()
-        self.arguments = dict(
-            channels=channels, classes=classes, width=width, batch_norm=batch_norm, smooth=smooth
-        )
+        self.arguments: dict[str, Any] = dict(channels=channels, classes=classes, width=width)
+        self.arguments |= dict(batch_norm=batch_norm, smooth=smooth, fold=fold, encoder=encoder)
         self.mode = "bilinear" if smooth else "nearest"
-        self.trunk = Trunk(channels, width, (0, 0, 0, 0, 0.5), batch_norm, light=True)
-        self.classifiers = nn.ModuleList(nn.Conv2d(k * width, classes, 1) for k in (4, 2, 1))
+        self.trunk = Trunk(channels, width, (0, 0, 0, 0, 0.5), batch_norm, True, fold, encoder)
+        outputs = classes * self.trunk.side**2
+        self.classifiers = nn.ModuleList(nn.Conv2d(k * width, outputs, 1) for k in (4, 2, 1))
         for layer in self.trunk.modules():
             if isinstance(layer, nn.Conv2d) and layer.bias is not None:
                 # Without BatchNorm, only He's initialisation carries a signal through 18 layers.

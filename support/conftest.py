@@ -27,9 +27,9 @@ needs_crf = pytest.mark.skipif(
     not importlib.util.find_spec("pydensecrf"), reason="pydensecrf2 is not installed"
 )
 
-TINY = "--size 32 --width 2 --batch 4 --device cpu".split()
+TINY = "--size 32 --width 2 --batch 4 --device cpu --encoder scratch".split()
 SHORT = {
-    sadt: [*TINY, *"--pretrain-steps 3 --steps 5".split()],
+    sadt: [*TINY, *"--pretrain-steps 3 --steps 5 --hold-out 1".split()],
     dsal: [*TINY, *"--steps 4 --round-steps 2 --rounds 2 --k-strong 2 --no-crf".split()],
 }
 

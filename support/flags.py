@@ -49,12 +49,18 @@ class Settings:
     classes: list[str] | None = None  # the masks' values, background first; `0 rest`: all but 0
     groups: str = "auto"  # who shares a split: auto, none, or a pattern that finds a case's patient
     blank_slices: Literal["background", "ignore"] | None = None  # ignore: they were not drawn
+    # The network:
+    encoder: Literal["scratch", "imagenet"] = "scratch"  # imagenet: a pretrained ConvNeXt (ours)
+    init: str | None = None  # start from this model.pt, even if its classes are others
+    fold: bool = False  # the U-Net works at half size, with 2 x 2 pixels as channels (ours)
     # The device:
     device: str = "auto"  # cpu, cuda, cuda:N or mps
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of training; scoring is float32
     compile: bool = False  # fuse the training step with torch.compile: for a long run on a GPU
     # Images, their augmentation, and the final masks:
-    size: tuple[int, int] = (256, 256)  # the network's input: N, or H W; multiples of 16
+    size: tuple[int, int] = (256, 256)  # a slice is resized to N, or H W; multiples of 16
+    crop: tuple[int, int] | None = None  # the network sees windows of this size, at one mm scale
+    foreground: Share = 0.0  # at least this share of the labelled images drawn hold some (nnU-Net)
     grey: bool = False  # turn colour images grey
     norm: Literal["min-max", "z-score"] = "min-max"  # of each case's intensities
     flips: Literal["auto", "all", "horizontal", "none"] = "auto"  # all: quarter turns too (BCP)
@@ -65,6 +71,7 @@ class Settings:
     one_region: bool = False  # a case's mask keeps only its largest connected region (ours)
 
     given = frozenset[str]()  # no field: the names of those that a flag has set
+    unsettled = frozenset[str]()  # and of those that support/fit.py is yet to take from the data
 
 
 Config = TypeVar("Config", bound=Settings)
@@ -104,10 +111,12 @@ def _argument(kind: Any) -> dict[str, Any]:
     return {"type": number, "metavar": "N" if base is int else "X"}
 
 
-def _size(words: Sequence[str]) -> tuple[int, int]:
+def _size(name: str, words: Sequence[str]) -> tuple[int, int]:
     sides = [int(s) if s.isdecimal() else 0 for s in re.split("[x, ]+", " ".join(words))]
     if len(sides) > 2 or not all(32 <= side <= 2048 and side % 16 == 0 for side in sides):
-        raise InputError("--size takes one or two multiples of 16 from 32 to 2048, as in 192 240.")
+        raise InputError(
+            f"--{name} takes one or two multiples of 16 from 32 to 2048, as in 96 128."
+        )
     return sides[0], sides[-1]
 
 
@@ -143,19 +152,20 @@ def parse(
     # In a notebook, sys.argv holds the kernel's own flags.
     given = vars(parser.parse_args([] if argv is None and "ipykernel" in sys.modules else argv))
     asked = given.pop("help", False)
-    if "size" in given:
-        given["size"] = _size(given["size"])
+    given |= {name: _size(name, given[name]) for name in ("size", "crop") if name in given}
     source = given.get("data", "synthetic")
     usual = "demo" if source == "synthetic" else "paper" if source in data.NAMED else "fast"
     typed: dict[str, Any] = {"preset": usual} | given
     draft = kind(**typed)
     draft.given = frozenset(given)
     values = preset(draft)
+    unsettled = frozenset(values.pop("unsettled", ())) - draft.given
     cfg = kind(**values | typed | {"data": values["data"]})  # `isic` stands for one of its years
-    cfg.given = draft.given
+    cfg.given, cfg.unsettled = draft.given, unsettled
     if asked:
         for name, action in actions.items():
             value = "unset" if getattr(cfg, name) is None else getattr(cfg, name)
+            value = "fitted to the data" if name in unsettled else value
             action.help += (
                 f" [{value:.4g}]" if isinstance(value, float) else f" [{value}]".replace("%", "%%")
             )

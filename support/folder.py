@@ -85,6 +85,17 @@ def own_split(cases: Sequence[Case], root: Path) -> tuple[set[str], dict[str, st
     return fixed, {name: one[0] for name, one in listed.items()}
 
 
+def set_aside_by_us(cases: Sequence[Case], root: Path, splits: Splits) -> set[str]:
+    """The cases of "val" and "test" that the user's own split did not keep from training."""
+    fixed, listed = own_split(cases, root)
+    return {
+        case.name
+        for split in ("val", "test")
+        for case in splits[split]
+        if listed.get(case.name) == "train" or not fixed & {"train", split}
+    }
+
+
 def without_drafts(
     cases: Sequence[Case], root: Path, counted: Iterable[str] = (), untagged: Sequence[str] = ()
 ) -> list[Case]:

@@ -70,6 +70,11 @@ class Geometry:
     flips: tuple[int, ...] = ()  # the stored axes that run the other way
 
     @property
+    def field(self) -> list[float] | None:
+        """A slice's height and width in millimetres."""
+        return [self.shape[n] * self.spacing[n] for n in (1, 2)] if self.spacing else None
+
+    @property
     def axes(self) -> str:
         """Where the columns, rows and slices count towards, such as "LPS"; "" if not known."""
         if self.affine is None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import data
-from support import files, folder, stored
+from support import files, folder, stored, weights
 from support.files import Case, InputError, Splits, note
 from support.flags import Settings, flag
 
@@ -54,6 +54,8 @@ def locate(
     splits = divide(cfg, cases)
     config: Config = {"script": script.stem, "code": code, "settings": settings_of(cfg)}
     config["cases"] = _checksums(splits, cfg)
+    if cfg.init:
+        config["init"] = files.checksum(weights.model_at(cfg.init))
     if is_campaign(cfg):
         left_out = {case.name for case in cases}.difference(*config["cases"].values())
         config |= {"folder": str(root), "left_out": sorted(left_out)}
@@ -71,7 +73,7 @@ def locate(
 def _begun(
     label: str, script: str, cfg: Settings, cases: list[Case], divide: Divide
 ) -> Path | None:
-    """This command's campaign, or its stopped run of format 1: no hash of today's leads to them."""
+    """This command's campaign, or its stopped run of an old format: no new hash leads there."""
     for out in sorted(path.parent for path in Path("runs").glob(f"{label}-*/config.json")):
         with suppress(InputError):  # a damaged neighbour is not ours
             old = stored.load_config(out)
@@ -83,7 +85,7 @@ def _begun(
                     return out
                 if not home.exists() and not _changes(old, _stored_split(old, cases, cfg), cfg):
                     return out
-            elif old["format"] == 1 and not (out / "results.json").exists():
+            elif old["format"] < stored.FORMAT and not (out / "results.json").exists():
                 _adopt(old, then := copy.copy(cfg))
                 with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
                     if not _changes(old, divide(then, cases), cfg):
@@ -106,23 +108,30 @@ def _reopen(
     raise InputError(f"{out} holds another run: {'; '.join(changes)}. Give a new --out.")
 
 
+def _settings_in(old: Config, cfg: Settings) -> dict[str, Any]:
+    """A stored run's. One that did not exist then is off, as it is in `paper`."""
+    return settings_of(type(cfg)()) | dict(old["settings"])
+
+
 def differences(old: Config, cfg: Settings, script: str) -> list[str]:
     """How this command's flags differ from a stored run's. A changed default is no difference."""
     if old["script"] != script:
         return [f"it was made by {old['script']}"]
     flags = {*cfg.given, *old["given"], "data"} - {*FREE * is_campaign(cfg)}
+    then = _settings_in(old, cfg)
     return [
-        f"{flag(key)} was {old['settings'].get(key)} and is now {value}"
+        f"{flag(key)} was {then[key]} and is now {value}"
         for key, value in settings_of(cfg).items()
-        if key in flags and old["settings"].get(key) != value
+        if key in flags and then[key] != value
     ]
 
 
 def _adopt(old: Config, cfg: Settings) -> None:
     kept = {"data", *cfg.given.intersection(FREE)}
-    for key in old["settings"].keys() & vars(cfg).keys() - kept:
-        value = old["settings"][key]
-        setattr(cfg, key, tuple(value) if key == "size" else value)
+    for key, value in _settings_in(old, cfg).items():
+        if key in vars(cfg).keys() - kept:
+            setattr(cfg, key, tuple(value) if value and key in ("size", "crop") else value)
+    cfg.unsettled = frozenset()
 
 
 def _checksums(splits: Splits, cfg: Settings) -> dict[str, dict[str, str]]:

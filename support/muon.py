@@ -17,12 +17,13 @@ class Muon(torch.optim.AdamW):
     RATE = 6.5  # Muon's learning rate, over AdamW's
 
     def __init__(self, net: nn.Module, weight_decay: float) -> None:
-        super().__init__(net.parameters(), weight_decay=weight_decay, fused=True)
+        super().__init__(unet.parameter_groups(net), weight_decay=weight_decay, fused=True)
         self.kernels = [
             (weight, torch.bfloat16 if trunk.use_bfloat16 else torch.float32)
             for trunk in net.modules()
             if isinstance(trunk, unet.Trunk)
-            for weight in list(trunk.parameters())[1:]  # the first layer's inputs are raw pixels
+            # Not the first layer, whose inputs are raw pixels, nor what is pretrained.
+            for weight in unet.parameter_groups(trunk)[0]["params"][1:]
             if weight.ndim == 4
         ]
 

@@ -49,7 +49,8 @@ class Oracle:
 
     def slices(self) -> int:
         """The 2D images labelled so far, validation included."""
-        return sum(map(len, self._paid_for()))
+        start = (self.run.scans[split].slices() for split in ("labelled", "val"))
+        return sum(start) + sum(map(self.pool.depth, self.labels))
 
     def all_have_foreground(self) -> bool:
         return all(map(has_foreground, self._paid_for()))
@@ -58,6 +59,7 @@ class Oracle:
         """L_0 without its validation cases, the answers so far, and these pseudo-labels."""
         start = self.run.scans["labelled"]
         extra = {n: y for n, y in (self.labels | pseudo).items() if n in self.pool.cases}
+        self.run.ledger.saw(self.pool.cases[name] for name in extra)
         labels = [*start.labels.values(), *(y.to(self.run.device) for y in extra.values())]
         return self.run.batches(torch.cat([start.images, self.pool.of(extra)]), labels)
 
@@ -86,7 +88,8 @@ class Oracle:
             grid = formats.measure(source).arranged(encoding.axes)
             depth, *sides = grid.shape
             size = [max(1, side * (768 if depth == 1 else 256) // max(sides)) for side in sides]
-            shapes = ((0, self.pool.of([name]), shape) for shape in (grid.shape, (depth, *size)))
+            case = 0, self.pool.of([name]), self.pool.windows[name]
+            shapes = ((*case, shape) for shape in (grid.shape, (depth, *size)))
             mask, small = (encoding.tidy(mask) for _, mask in segment(net, encoding, shapes))
             draft = folder / "drafts" / formats.mask_name(name, source)
             overlay = folder / "overlays" / f"{name}.png"

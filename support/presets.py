@@ -8,6 +8,12 @@ from typing import Any
 import data
 
 
+def _folder(cfg: Any, *unsettled: str) -> dict[str, Any]:
+    """What `fast` adds for a user's own scans. With --size, each slice is seen whole."""
+    fitted = [*unsettled, *["size", "crop"] * ("size" not in cfg.given)]
+    return dict(encoder="imagenet", fold=True, foreground=0.5, unsettled=fitted)
+
+
 def sadt(cfg: Any) -> dict[str, Any]:
     name = "isic2018" if cfg.data == "isic" else cfg.data
     values: dict[str, Any] = dict(data=name, largest_component=name in ("acdc", "synthetic"))
@@ -27,6 +33,10 @@ def sadt(cfg: Any) -> dict[str, Any]:
         values |= dict(views=True, one_region=name == "acdc")
         if name == "acdc":  # the myocardium is a few pixels thick
             values |= dict(size=(224, 224), grow=True, steps=10_000)
+        if name not in data.NAMED:
+            values |= _folder(cfg, "steps") | dict(pretrain_steps=200)
+            if "ratio" not in cfg.given or cfg.ratio == 1:  # else few labels are the point
+                values |= dict(hold_out=0.6)
     if cfg.method == "bcp":
         values |= dict(pretrain_on="mix", beta_0=0.0, lambda_sup=0.0, lambda_d=0.0, lambda_s=0.0)
         if cfg.preset == "paper":
@@ -59,6 +69,10 @@ def dsal(cfg: Any) -> dict[str, Any]:
         if name in data.ISIC_FOLDERS:
             values |= dict(size=(96, 128), initial=40, k_strong=20, k_weak=20)
             values |= dict(steps=600, round_steps=200)
+        if name not in data.NAMED:
+            values |= _folder(cfg)
+        if (cfg.encoder if "encoder" in cfg.given else values.get("encoder")) == "imagenet":
+            values |= dict(fold=True, norm="min-max")
     # A flag for epochs overrides a preset's steps, which override the paper's epochs.
     for epochs, steps in ("epochs", "steps"), ("round_epochs", "round_steps"):
         if steps in values:

@@ -1,6 +1,7 @@
 """A run: its data on the device, its folder, and loops that validate, log and resume."""
 
 import copy
+import functools
 import statistics
 import time
 import zlib
@@ -18,13 +19,17 @@ from tqdm import tqdm
 
 import data
 from data import Batches
-from support import files, identity, scans, stored
+from metrics import IGNORE
+from support import files, fit, folder, identity, report, scans, stored
 from support.compiling import compiling
 from support.device import choose_device, has_bfloat16, keep_freed_memory, place, restore
 from support.files import InputError, note
 from support.flags import Finished, Settings
-from support.scoring import average, evaluate, print_table, segment, validate
+from support.ledger import Ledger
+from support.scoring import average, evaluate, segment, validate
+from support.weights import Start
 
+HELD = ("val", "test")
 T = TypeVar("T")
 Net = TypeVar("Net", bound=nn.Module)
 
@@ -47,10 +52,11 @@ class Run:
         self, script: Path, cfg: Settings, divide: identity.Divide, locks: ExitStack
     ) -> None:
         self.cfg, self.started, self.growing = cfg, time.monotonic(), identity.is_campaign(cfg)
-        choose_device(cfg.device)  # a wrong one is refused before any file is read
-        cases = data.find(cfg)
+        self.device = choose_device(cfg.device)  # a wrong one is refused before any file is read
+        cases, asked = data.find(cfg), cfg.device
         self.out, config, splits = identity.locate(script, cfg, cases, divide)
-        self.device = choose_device(cfg.device)
+        if cfg.device != asked:  # a stored run has its own
+            self.device = choose_device(cfg.device)
         automatic = cfg.precision == "auto" and has_bfloat16(self.device)
         self.bfloat16 = automatic or cfg.precision == "bfloat16"
         self.state: dict[str, Any] = {
@@ -62,22 +68,34 @@ class Run:
             "timings": {},  # of each stage and each `once`, in seconds
             "log": [],
             "step_seconds": [],
+            "taken": 0,  # the steps of the finished stages
+            "inherited": [],  # checksums of the images that the model of --init was trained on
+            "released": None,  # the last weights that had seen no mask of "val" or "test"
         }
         if begun := (self.out / "config.json").exists():
             self._reopen(locks)
             if self.growing:
                 splits = identity.with_pool(splits, cases, cfg, config, self.state["once"])
+            if config["format"] < 3 and splits.get("unlabelled") == []:  # the others stood in
+                splits["unlabelled"] = [case.hidden() for case in splits["labelled"]]
+        self.start = None if self.state["weights"] or self.state["stage"] else Start(cfg)
+        if self.start:
+            self.state["inherited"] = sorted(self.start.seen)
         # Both scripts find their classes in all of a folder's masks, whichever of them they use.
         used = {case.name for members in splits.values() for case in members if case.labelled}
         own = cfg.data not in data.NAMED and "encoding" not in self.state
         unused = [case for case in cases if own and case.labelled and case.name not in used]
         encoding = stored.encoding_of(self.state["encoding"]) if "encoding" in self.state else None
         self.loaded, self.encoding = scans.load(cfg, splits, self.device, encoding, unused)
+        unlabelled = splits.get("unlabelled") if vars(cfg).get("method") != "supervised" else None
+        self.semi_supervised = bool(unlabelled)
+        if "steps" in cfg.unsettled:
+            vars(cfg)["steps"] = fit.steps(cfg, self.semi_supervised)
         if not begun:
             self._lock(locks)
             if (self.out / "config.json").exists():
                 raise InputError(f"another process has just begun a run in {self.out}.")
-            stored.save(config, self.out / "config.json")
+            stored.save(config | {"settings": identity.settings_of(cfg)}, self.out / "config.json")
         self.channels, self.classes = self.encoding.channels, len(self.encoding.legend.values)
         # In a user's folder, two classes may be the left and the right of one organ.
         sided = cfg.data not in data.NAMED and self.classes > 2
@@ -87,10 +105,13 @@ class Run:
         self.state["encoding"] = asdict(self.encoding)
         self.earlier_seconds, self.saved_at = self.state["seconds"], time.monotonic()
         self.planned, self.unsaved, self.warned = 0, 0, False
-        self.scans, self.size = self.loaded, cfg.size  # as `steps` has them now
-        self.labelled, self.unlabelled = self._training_batches()
-        self.measurable = any(map(scans.has_foreground, self.scans["val"].labels.values()))
-        self._describe()
+        self.scans, self.size = self.loaded, cfg.crop or cfg.size  # as `steps` has them now
+        spare = set()
+        if vars(cfg).get("hold_out", 1) < 1:
+            spare = folder.set_aside_by_us(cases, data.root_of(cfg), splits)
+        self.ledger = Ledger(self.state, config, spare)
+        self.ledger.saw([*splits["labelled"], *(unlabelled or ())])
+        report.describe(self)
         keep_freed_memory()
         self._seed("start")
 
@@ -107,45 +128,14 @@ class Run:
         results, checkpoint = self.out / "results.json", self.out / "checkpoint.pt"
         lost = checkpoint.exists() and not (self.out / "model.pt").exists()
         if results.exists() and not lost and not (self.growing and checkpoint.exists()):
-            if stored.load(results)["finished"]:
+            if (scores := stored.load(results))["finished"]:
                 print("This run is finished. To train again, give a new --out or --seed.")
-                report(stored.load(results), self.out)
+                report.scores(scores, self.out)
                 raise Finished
         self._lock(locks)
         if checkpoint.exists():
-            self.state = stored.load_checkpoint(checkpoint, vars(self.cfg))
+            self.state |= stored.load_checkpoint(checkpoint, vars(self.cfg))
             print(f"Resuming {self.out}")
-
-    def _describe(self) -> None:
-        sizes = (
-            f"{split} {len(scans.cases)}"
-            + (f" ({len(scans.images)} slices)" if len(scans.images) > len(scans.cases) else "")
-            for split, scans in self.scans.items()
-        )
-        print(f"Cases:   {', '.join(sizes)}")
-        area = sum(
-            y.flatten().cpu().bincount(minlength=256)
-            for y in self.scans["labelled"].labels.values()
-        )
-        area = 100 * torch.as_tensor(area) / torch.as_tensor(area).sum()
-        shares = [f"{name} ({area[c]:.3g}%)" for c, name in enumerate(self.encoding.legend.names())]
-        shares += [f"ignored ({area[-1]:.3g}%)"] * bool(area[-1])
-        print(f"Classes: {self.classes}, saved as {', '.join(shares)}")
-        print(
-            f"Setup:   preset {self.cfg.preset}, {self.channels} x {self.cfg.size[0]} x "
-            f"{self.cfg.size[1]}, flips {self.flips}, {self.device}, "
-            f"{'bfloat16' if self.bfloat16 else 'float32'}\nFolder:  {self.out}",
-            flush=True,
-        )
-        if not self.scans["test"].cases:
-            note("too few labelled cases to hold out a test set; add masks, or write a test.list.")
-        if not self.measurable:
-            note(
-                "no validation mask marks anything, so nothing can be measured there, "
-                "and the last weights are kept."
-            )
-        if "unlabelled" in self.scans and not self.scans["unlabelled"].cases:
-            note("every training case has a label, so they serve as the unlabelled ones too.")
 
     # What a method calls ---------------------------------------------------------------------
 
@@ -153,10 +143,35 @@ class Run:
         """Make a network ready to train on this run's device."""
         return place(net, self.device, self.bfloat16)
 
+    def initialise(self, net: nn.Module) -> None:
+        """Give it the weights of --init or --encoder, unless training has begun."""
+        if self.start:
+            self.start.apply(net)
+
+    @functools.cached_property
+    def labelled(self) -> Batches:
+        scans = self.trained_on()
+        return self.batches(scans.images, scans.labels.values())
+
+    @functools.cached_property
+    def unlabelled(self) -> Batches:
+        return self.batches(self.scans["unlabelled"].images, None)
+
+    def trained_on(self) -> scans.Scans:
+        """The split "labelled" and, after --hold-out, the spare cases."""
+        joining = (self.ledger.released(self.scans[split]) for split in HELD)
+        first = self.scans["labelled"]
+        return scans.joined([first, *joining]) if self.state["released"] else first
+
     def batches(self, images: Tensor, labels: Iterable[Tensor] | None) -> Batches:
         """These slices, with this run's augmentation."""
         joined = None if labels is None else torch.cat([*labels])
-        return Batches(images, joined, self.flips, self.cfg.rotate, self.cfg.zoom)
+        odds = None
+        if joined is not None and (least := self.cfg.foreground):
+            marked = ((joined > 0) & (joined != IGNORE)).flatten(1).any(dim=1)
+            if 0 < (share := float(marked.float().mean())) < least:
+                odds = torch.where(marked, least / share, (1 - least) / (1 - share))
+        return Batches(images, joined, self.flips, self.cfg.rotate, self.cfg.zoom, odds)
 
     def once(self, key: str, compute: Callable[..., T], *arguments: Any) -> T:
         """`compute(*arguments)`, or what that gave before the run was interrupted."""
@@ -194,6 +209,8 @@ class Run:
             net.load_state_dict(self.state["weights"])
             return
         every = every or min(200, max(10, count // 10))  # BCP validates every 200 steps
+        if self.cfg.crop:  # a large volume has thousands of windows
+            every = max(every, len(self.scans["val"].images) // 2)
         if self.state["stage"]:
             for part, state in zip(save, self.state["stage"]["parts"], strict=True):
                 restore(part, state)
@@ -207,6 +224,7 @@ class Run:
         with tqdm(None, stage, count, initial=now["step"], unit="step", mininterval=0.5) as bar:
             while now["step"] < count and not 0 < patience <= since_best(now["merits"]):
                 self._scale(scale(now["step"]))
+                self._release_when_due(stage, net)
                 began = time.perf_counter()
                 with compiling(self.cfg.compile):
                     yield now["step"]
@@ -222,8 +240,8 @@ class Run:
                 if check or due:
                     self._stop_unless_finite(net.state_dict().values(), stage)
                 if check:
-                    if (dice := self._validate(stage, net, merit)) is not None:
-                        bar.set_postfix_str(f"val Dice {dice:.1f}", refresh=False)
+                    dice = self._validate(stage, net, merit)
+                    bar.set_postfix_str("" if dice is None else f"val Dice {dice:.1f}", False)
                 if due:
                     now["parts"] = [part.state_dict() for part in save]
                     now["random"] = self._random_state()
@@ -236,6 +254,7 @@ class Run:
         self.state |= {"stage": None, "weights": stored.weights_of(net)}
         self.state["step_seconds"] = now["seconds"] or self.state["step_seconds"]
         self.state["timings"][stage] = sum(now["seconds"])
+        self.state["taken"] += now["step"]
         self.state["done"].append(stage)
         self.save()
 
@@ -257,8 +276,8 @@ class Run:
 
     def dice(self, net: nn.Module) -> dict[str, float]:
         """The mean Dice of "val" and "test" at their own resolution, for the report alone."""
-        net = self.for_scoring(net)
-        rows = {s: evaluate(net, self.scans[s], self.encoding, False) for s in ("val", "test")}
+        net, unseen = self.for_scoring(net), self.ledger.unseen
+        rows = {s: evaluate(net, unseen(self.scans[s]), self.encoding, False) for s in HELD}
         return {split: average(rows[split])["dice"] for split in rows if rows[split]}
 
     def for_scoring(self, net: Net) -> Net:
@@ -267,22 +286,30 @@ class Run:
 
     def examples(self, net: nn.Module) -> list[tuple[str, Tensor, Tensor, np.ndarray]]:
         """For a figure: name, image, truth and prediction of some cases' middle slices."""
-        shown = self.loaded["test" if self.loaded["test"].cases else "val"]
-        names = list(shown.cases)[:: max(1, len(shown.cases) // 6)][:6]
-        cases = ((name, shown.of([name]), shown.labels[name].shape) for name in names)
-        return [
-            (name, shown.of([name])[z], shown.labels[name][z], self.encoding.tidy(mask)[z])
-            for name, mask in segment(self.for_scoring(net), self.encoding, cases)
-            for z in [len(mask) // 2]
-        ]
+        split = "test" if self.loaded["test"].cases else "val"
+        shown, found = self.loaded[split], []
+        net = self._judged(net, split)
+        for name in list(shown.cases)[:: max(1, len(shown.cases) // 6)][:6]:
+            images, labels = shown.whole(name)
+            case = name, shown.of([name]), shown.windows[name], labels.shape
+            ((_, mask),), z = segment(net, self.encoding, [case]), len(labels) // 2
+            found.append((name, images[z], labels[z], self.encoding.tidy(mask)[z]))
+        return found
 
     def finish(self, net: nn.Module, labelled: int, finished: bool = True, **extra: Any) -> None:
         """Score the model, and write model.pt, cases.csv and, last of all, results.json."""
-        stored.save_model(net, self.encoding, self.out / "model.pt")
         results: dict[str, Any] = {"finished": finished, "labelled": labelled, **extra}
         results["scored"], table = self.state.get("scored"), []
-        for split in ("val", "test"):
-            rows = evaluate(self.for_scoring(net), self.loaded[split], self.encoding, True)
+        if early := [split for split in HELD if self.ledger.released(self.loaded[split]).cases]:
+            before = self._judged(net, early[0])
+            stored.save_model(before, self.encoding, self.out / "scored.pt", self.ledger.seen)
+            results["model"], results["by_scored_pt"] = results["scored"], early
+            results["scored"] = {key: self.state["released"][key] for key in ("stage", "step")}
+            self.ledger.saw(self.trained_on().cases.values())
+        stored.save_model(net, self.encoding, self.out / "model.pt", self.ledger.seen)
+        for split in HELD:
+            cases = self.ledger.new(self.loaded[split])
+            rows = evaluate(self._judged(net, split), cases, self.encoding, True)
             results[split] = average(rows) or None
             table += [{"split": split, **row} for row in rows]
         files.write_csv(self.out / "cases.csv", table)
@@ -293,7 +320,7 @@ class Run:
         results["threads"], results["torch"] = torch.get_num_threads(), str(torch.__version__)
         results["precision"] = "bfloat16" if self.bfloat16 else "float32"
         stored.save(results, self.out / "results.json")
-        report(results, self.out)
+        report.scores(results, self.out)
 
     def save(self) -> None:
         self.state["seconds"] = self._seconds()
@@ -301,25 +328,32 @@ class Run:
         files.write_csv(self.out / "log.csv", self.state["log"], may_wait=True)
         self.saved_at, self.unsaved = time.monotonic(), 0
 
+    def _judged(self, net: Net, split: str) -> Net:
+        """The network as it was before it saw that split."""
+        net = self.for_scoring(net)
+        if self.ledger.released(self.loaded[split]).cases:
+            net.load_state_dict(self.state["released"]["weights"])
+        return net
+
     # Inside `steps` --------------------------------------------------------------------------
 
-    def _training_batches(self) -> tuple[Batches, Batches]:
-        labelled, rest = self.scans["labelled"], self.scans.get("unlabelled")
-        unlabelled = rest if rest and rest.cases else labelled
-        return self.batches(labelled.images, labelled.labels.values()), self.batches(
-            unlabelled.images, None
-        )
+    def _release_when_due(self, stage: str, net: nn.Module) -> None:
+        now, share = self.state["stage"], vars(self.cfg).get("hold_out", 1)
+        due = self.state["taken"] + now["step"] >= share * self.planned
+        if due and self.ledger.spare and not self.state["released"]:
+            self.ledger.release(net, stage, now["step"])
+            now |= {"merits": [], "best": None}
+            vars(self).pop("labelled", None)
 
     def _scale(self, scale: float) -> None:
         """Train and score on images whose sides are this share of --size."""
-        if (size := data.scaled(self.cfg.size, scale)) != self.size:
+        full = self.cfg.crop or self.cfg.size
+        if (size := data.scaled(full, scale)) != self.size:
             self.size, self.scans = size, self.loaded
-            if size != self.cfg.size:
+            if size != full:
                 self.scans = {split: one.resized(size) for split, one in self.loaded.items()}
-            for old, new in zip(
-                (self.labelled, self.unlabelled), self._training_batches(), strict=True
-            ):
-                old.images, old.labels = new.images, new.labels
+            for batches in "labelled", "unlabelled":
+                vars(self).pop(batches, None)
 
     def _seconds(self) -> float:
         return float(self.earlier_seconds + time.monotonic() - self.started)
@@ -351,12 +385,13 @@ class Run:
         for name, total in now["sums"].items():
             mean = (total / now["summed"]).tolist()
             row |= {f"{name}_{c}": x for c, x in enumerate(mean)} if total.ndim else {name: mean}
-        scores = validate(net.eval(), self.scans["val"], self.encoding)
+        val = self.ledger.unseen(self.scans["val"])
+        scores = validate(net.eval(), val, self.encoding)
         self.state["log"].append(row | scores)
         now["sums"], now["summed"] = {}, 0
         if now.get("size") != self.size:  # the best weights at another size would not suit this one
             now |= {"size": self.size, "merits": []}
-        if merit and self.measurable:
+        if merit and any(map(scans.has_foreground, val.labels.values())):
             now["merits"].append(merit() if callable(merit) else scores["val_dice"])
             if since_best(now["merits"]) == 0:
                 now["best"] = stored.weights_of(net)
@@ -374,23 +409,3 @@ class Run:
 def since_best(merits: Sequence[float]) -> int:
     """How many validations have passed since the best one."""
     return len(merits) - 1 - int(np.argmax(merits)) if merits else 0
-
-
-def report(results: dict[str, Any], out: Path) -> None:
-    rows = {split: results[split] for split in ("val", "test") if results[split]}
-    if results.get("pretrain"):
-        scores = (f"{split} {dice:.2f}" for split, dice in results["pretrain"].items())
-        print(f"\nDice % after pre-training alone: {', '.join(scores)}")
-    if rows and "rounds" in results:
-        split, key = ("test", "dice") if "test" in rows else ("val", "val_dice")
-        print(f"\nround   labelled images   {split:>4} Dice %")
-        for row in results["rounds"]:
-            dice = "" if row[key] is None else f"{row[key]:14.2f}"
-            print(f"{row['round']:5}{row['labelled']:18}{dice}")
-    if rows:
-        print_table(rows)
-    if "test" not in rows:
-        print("There is no test score" + (", and validation's is optimistic." if rows else "."))
-    if scored := results.get("scored"):
-        print(f"\nThe weights are those of step {scored['step']} of {scored['stage']}.", end="")
-    print(f"\n{results['labelled']} labelled 2D images, {results['seconds']:.0f} s. Files: {out}")

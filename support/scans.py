@@ -1,12 +1,11 @@
 """From files to tensors. Every scan is decoded once, and then lives on the device as 2D slices."""
 
 import functools
-import itertools
 import math
 import zlib
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +17,11 @@ from torch import Tensor
 
 import data
 from metrics import IGNORE
-from support import formats
+from support import fit, formats
 from support.files import PICTURES, Case, InputError, Splits, extension, in_threads, note, progress
 from support.formats import Geometry
 from support.masks import Legend, Mask, parse_classes, read_mask, refuse_doubts
+from support.windows import Windows
 
 AIR = -1024  # in Hounsfield units
 
@@ -41,16 +41,21 @@ class Encoding:
     fields: list[list[float]] | None = None  # the least, median and most (height, width), in mm
     robust: bool = False  # intensities go by percentiles, not by the least and the most
     window: list[float] | None = None  # or, for CT, by this range
+    # And one of format 2 from here on.
+    crop: tuple[int, int] | None = None  # the network's input, if that is not a whole slice
 
-    def size_for(self, grid: Geometry) -> tuple[int, int]:
-        """`size`, unless a scan's field is so unlike any in training that its scale would be."""
-        if not (self.fields and (field := _field(grid))):
-            return self.size
-        least, median, most = np.array(self.fields)
-        if np.all((least / 1.1 <= field) & (field <= most * 1.1)):
-            return self.size
-        height, width = (np.rint(np.multiply(self.size, field) / median / 2) * 2).clip(2, 2048)
-        return int(height), int(width)
+    def windows(self, grid: Geometry) -> Windows:
+        """A slice takes `size` or, if its field is known, the scale that gives a typical one so.
+
+        With no `crop`, every field within the range of those in training counts as typical.
+        """
+        size = self.size
+        if self.fields and grid.field:
+            least, median, most = np.array(self.fields)
+            if self.crop or np.any((grid.field < least / 1.1) | (grid.field > most * 1.1)):
+                height, width = np.rint(np.multiply(size, grid.field) / median / 2).clip(1, 1024)
+                size = 2 * int(height), 2 * int(width)
+        return Windows(size, self.crop or self.size)
 
     def read(self, path: Path, grid: Geometry, size: Sequence[int]) -> np.ndarray:
         """An image's slices (D, channels, *size) in float16. Grey has 1 channel, colour 3."""
@@ -102,10 +107,6 @@ class Encoding:
         return mask * data.largest_region(mask > 0) if self.one_region and mask.any() else mask
 
 
-def _field(grid: Geometry) -> list[float] | None:
-    return [grid.shape[n] * grid.spacing[n] for n in (1, 2)] if grid.spacing else None
-
-
 @functools.lru_cache(8)
 def _spread_over(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     """Steps of the golden ratio fall evenly over an array, and in step with none of its sides."""
@@ -128,15 +129,34 @@ def _range(ordered: np.ndarray) -> tuple[float, float]:
 
 @dataclass
 class Scans:
-    """The slices of several cases, stacked. N is the number of slices."""
+    """The slices of several cases, stacked. With --crop, N and D count their windows."""
 
     cases: dict[str, Case]
     rows: dict[str, slice]  # where each case lies along N
     images: Tensor  # (N, channels, H, W) float16
     labels: dict[str, Tensor]  # (D, H, W) uint8, for the cases that have a mask
+    windows: dict[str, Windows] = field(default_factory=dict)
+
+    def slices(self) -> int:
+        return sum(self.depth(name) for name in self.cases)
+
+    def depth(self, name: str) -> int:
+        return (self.rows[name].stop - self.rows[name].start) // len(self.windows[name])
+
+    def only(self, names: Iterable[str]) -> "Scans":
+        """Some of the cases. They share `images` with the rest."""
+        cases = {name: self.cases[name] for name in names}
+        labels = {name: self.labels[name] for name in cases if name in self.labels}
+        return replace(self, cases=cases, labels=labels)
 
     def of(self, names: Iterable[str]) -> Tensor:
         return torch.cat([self.images[:0], *(self.images[self.rows[name]] for name in names)])
+
+    def whole(self, name: str) -> tuple[Tensor, Tensor]:
+        """A labelled case's slices and classes, put together again."""
+        join = self.windows[name].join
+        labels = join(self.labels[name][:, None].float())[:, 0].round().byte()
+        return join(self.of([name]).float()), labels
 
     def resized(self, size: tuple[int, int]) -> "Scans":
         images = self.images.new_empty(*self.images.shape[:2], *size)
@@ -146,7 +166,19 @@ class Scans:
             name: F.interpolate(planes[None].float(), size, mode="nearest-exact")[0].byte()
             for name, planes in self.labels.items()
         }
-        return Scans(self.cases, self.rows, images, labels)
+        return replace(self, images=images, labels=labels)
+
+
+def joined(parts: Sequence[Scans]) -> Scans:
+    """Labelled cases from several splits, as one."""
+    whole = Scans({}, {}, torch.cat([part.of(part.cases) for part in parts]), {})
+    start = 0
+    for part in parts:
+        for name, case in part.cases.items():
+            whole.cases[name], whole.labels[name] = case, part.labels[name]
+            whole.rows[name] = slice(start, start := start + len(part.labels[name]))
+            whole.windows[name] = part.windows[name]
+    return whole
 
 
 def has_foreground(labels: Any) -> bool:
@@ -172,31 +204,31 @@ def load(
     grids = {name: grid.arranged(encoding.axes) for name, grid in grids.items()}
     voxels = max((math.prod(grid.shape) for grid in grids.values()), default=1)
     listed = stored.legend.listed if stored else parse_classes(cfg.classes)
+    training = [case for case in next(iter(splits.values())) if case.labelled]
+    if not stored:
+        _fit_scale(cfg, encoding, training, grids, [case.name for case in cases], voxels)
+    windows = {c.name: encoding.windows(grids.get(c.name, Geometry(()))) for c in (*unused, *cases)}
     heart = functools.cache(lambda name: data.synthetic_heart(name, cfg.size))
 
     def mask_of(case: Case) -> tuple[str, Mask]:
         if case.image is None:
             return case.name, Mask(Path(case.name), heart(case.name)[1][None], [0, 1, 2, 3])
-        return case.name, read_mask(case, grids[case.name], listed, cfg.size)
+        return case.name, read_mask(case, grids[case.name], listed, windows[case.name].size)
 
     def image_of(case: Case) -> np.ndarray:
         if case.image is None:
             return heart(case.name)[0][None, None].astype(np.float16)
-        return encoding.read(case.image, grids[case.name], cfg.size)
+        return encoding.read(case.image, grids[case.name], windows[case.name].size)
 
     labelled = [case for case in (*unused, *cases) if case.labelled]
     masks = dict(progress(in_threads(mask_of, labelled, voxels), "masks", len(labelled)))
     if not stored:
         encoding.legend = Legend.of([*masks.values()], listed)
         encoding.legend.sparse = cfg.blank_slices == "ignore"
-        if fields := [field for grid in grids.values() if (field := _field(grid))]:
-            encoding.fields = np.percentile(fields, [0, 50, 100], axis=0).tolist()
         if own:
             refuse_doubts(encoding.legend, [*masks.values()], cfg.blank_slices is None)
             _count_lost([*masks.values()], cfg.size)
-            encoding.window = _ct_window(
-                next(iter(splits.values())), grids, encoding.legend, voxels
-            )
+            encoding.window = _ct_window(training, grids, encoding.legend, voxels)
     decoded = deque(progress(in_threads(image_of, cases, voxels), "images", len(cases)))
     if not stored:
         encoding.channels = 1 if cfg.grey else max(image.shape[1] for image in decoded)
@@ -204,19 +236,49 @@ def load(
             _refuse_twins(splits, decoded)
     loaded = {}
     for split, members in splits.items():
-        depth = sum(map(len, itertools.islice(decoded, len(members))))
-        shape = (depth, encoding.channels, *cfg.size)
+        cuts = {case.name: windows[case.name] for case in members}
+        depth = sum(
+            len(cut) * len(image) for cut, image in zip(cuts.values(), decoded, strict=False)
+        )
+        shape = (depth, encoding.channels, *(encoding.crop or encoding.size))
         images = torch.empty(shape, dtype=torch.float16, device=device)
-        scans = loaded[split] = Scans({case.name: case for case in members}, {}, images, {})
+        scans = loaded[split] = Scans({case.name: case for case in members}, {}, images, {}, cuts)
         start = 0
         for case in members:
-            image = decoded.popleft()
+            image = cuts[case.name].cut(encoding.tensor(decoded.popleft()))
             scans.rows[case.name] = slice(start, start := start + len(image))
-            images[scans.rows[case.name]] = encoding.tensor(image)
+            images[scans.rows[case.name]] = image
             if case.labelled:
-                labels = encoding.legend.classes(masks.pop(case.name))
-                scans.labels[case.name] = torch.from_numpy(labels).to(device)
+                labels = torch.from_numpy(encoding.legend.classes(masks.pop(case.name)))
+                scans.labels[case.name] = cuts[case.name].cut(labels).to(device)
     return loaded, encoding
+
+
+def _fit_scale(
+    cfg: Any, encoding: Encoding, training: Sequence[Case], grids: dict[str, Geometry],
+    used: Sequence[str], voxels: int,
+) -> None:  # fmt: skip
+    """Settle `fields`, `size` and `crop`."""
+    if fields := {name: grid.field for name, grid in grids.items() if grid.field}:
+        encoding.fields = np.percentile([*fields.values()], [0, 50, 100], axis=0).tolist()
+    if "size" in cfg.unsettled:
+        listed = parse_classes(cfg.classes)
+        thicknesses = in_threads(
+            lambda case: fit.thickness(read_mask(case, grids[case.name], listed), listed),
+            training[:24],
+            voxels,
+        )
+        cfg.size = fit.size([grids[name] for name in used], [*thicknesses])
+    if "crop" in cfg.unsettled:
+        cfg.crop = fit.crop(cfg.size, encoding.fields)
+    encoding.size, encoding.crop = cfg.size, cfg.crop
+    typical = encoding.fields[1] if encoding.fields else []
+    for name, sides in fields.items() if cfg.crop else ():
+        if np.abs(np.log10(np.divide(sides, typical))).max() > 1:
+            raise InputError(
+                f"By its header, '{name}' is {sides[0]:.3g} x {sides[1]:.3g} mm, a factor of ten "
+                "from a typical scan here. Mend its spacing or, to ignore spacing, give --size."
+            )
 
 
 def _count_lost(masks: Sequence[Mask], size: Sequence[int]) -> None:

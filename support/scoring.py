@@ -17,8 +17,9 @@ from metrics import IGNORE
 from support import formats
 from support.device import inference_batch
 from support.files import Case, in_threads, progress
-from support.masks import read_mask
+from support.masks import Legend, read_mask
 from support.scans import Encoding, Scans, has_foreground
+from support.windows import Windows
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -52,9 +53,11 @@ def each_case(
 
 def validate(net: nn.Module, scans: Scans, encoding: Encoding) -> Row:
     """Mean Dice at the network's own size, which is quick, and each class's predicted share."""
+    if not scans.cases:
+        return {"val_dice": None}
     counts, n = [], len(encoding.legend.values)
     for name, mask in each_case(lambda x: net(x).max(dim=1).indices, scans, scans.cases):
-        if encoding.one_region:
+        if encoding.one_region and not encoding.crop:
             mask = torch.from_numpy(encoding.tidy(mask.cpu().numpy())).to(mask.device)
         pairs = (mask * n + scans.labels[name]).masked_fill(scans.labels[name] == IGNORE, n * n)
         counts.append(pairs.flatten().bincount(minlength=n * n)[: n * n].view(n, n))
@@ -83,19 +86,23 @@ def enlarge(slices: Iterable[Tensor], shape: Sequence[int]) -> np.ndarray:
 def segment(
     net: Callable[[Tensor], Tensor],
     encoding: Encoding,
-    cases: Iterable[tuple[T, Tensor, Sequence[int]]],
+    cases: Iterable[tuple[T, Tensor, Windows, Sequence[int]]],
 ) -> Iterator[tuple[T, np.ndarray]]:
-    """The mask of each (key, slices, own shape), but for `tidy`. Scores and --predict share it.
+    """The mask of each (key, windows, how they were cut, own shape), but for `tidy`.
 
     Only this thread uses the device, and only a few batches of probabilities exist at once.
     """
 
+    def probabilities(x: Tensor) -> Tensor:
+        return data.over_views(lambda view: net(view).softmax(dim=1), x, encoding.views)
+
     @torch.no_grad()
     def batches() -> Iterator[tuple[int, T, Tensor, Sequence[int]]]:
-        for n, (key, images, shape) in enumerate(cases):
-            for part in images.split(inference_batch(images)):
-                probs = data.over_views(lambda x: net(x).softmax(dim=1), part, encoding.views)
-                yield n, key, probs.cpu(), (len(part), *shape[1:])
+        for n, (key, images, windows, shape) in enumerate(cases):
+            most = inference_batch(images)
+            for part in images.split(len(windows) * max(1, most // len(windows))):
+                probs = windows.join(torch.cat([*map(probabilities, part.split(most))])).cpu()
+                yield n, key, probs, (len(probs), *shape[1:])
 
     enlarged = in_threads(lambda batch: (*batch[:2], enlarge(*batch[2:])), batches())
     for _, group in itertools.groupby(enlarged, lambda batch: batch[0]):
@@ -104,8 +111,9 @@ def segment(
 
 
 def score_case(
-    pred: np.ndarray, truth: np.ndarray, spacing: Sequence[float] | None, classes: int, full: bool
-) -> Iterator[Row]:
+    name: str, pred: np.ndarray, truth: np.ndarray, spacing: Sequence[float] | None, classes: int,
+    full: bool,
+) -> Iterator[Row]:  # fmt: skip
     """One row for each foreground class that is in the truth or in the prediction."""
     if (ignored := truth == IGNORE).any():
         pred, truth = pred * ~ignored, truth * ~ignored
@@ -114,7 +122,7 @@ def score_case(
     for c in range(1, classes):
         p, t = pred == c, truth == c
         if p.any() or t.any():
-            row = {"class": c, "dice": 100 * metrics.dice(p, t)}
+            row: Row = {"case": name, "class": c, "dice": 100 * metrics.dice(p, t)}
             if full:
                 row |= {"jaccard": 100 * metrics.jaccard(p, t)}
                 row |= {"hd95": metrics.hd95(p, t), "asd": metrics.asd(p, t)}
@@ -125,13 +133,18 @@ def score_case(
             yield row
 
 
+def score_file(
+    pred: np.ndarray, case: Case, grid: formats.Geometry, legend: Legend, full: bool
+) -> list[Row]:
+    truth = legend.classes(read_mask(case, grid, legend.listed))
+    return [*score_case(case.name, pred, truth, grid.spacing, len(legend.values), full)]
+
+
 def evaluate(net: nn.Module, scans: Scans, encoding: Encoding, full: bool) -> list[Row]:
     """Scores per case and class at each case's own size. No rows if no mask marks anything."""
     if not any(map(has_foreground, scans.labels.values())):
         return []
-    made = {
-        n: labels.cpu().numpy() for n, labels in scans.labels.items() if not scans.cases[n].image
-    }
+    made = {n: scans.whole(n)[1].cpu().numpy() for n in scans.labels if not scans.cases[n].image}
     grids = {
         name: formats.measure(case.image).arranged(encoding.axes)
         if case.image
@@ -140,15 +153,15 @@ def evaluate(net: nn.Module, scans: Scans, encoding: Encoding, full: bool) -> li
     }
 
     def score(item: tuple[Case, np.ndarray]) -> list[Row]:
-        (case, mask), legend = item, encoding.legend
-        grid = grids[case.name]
-        truth = (
-            legend.classes(read_mask(case, grid, legend.listed)) if case.image else made[case.name]
-        )
-        rows = score_case(encoding.tidy(mask), truth, grid.spacing, len(legend.values), full)
-        return [{"case": case.name, **row} for row in rows]
+        case, mask, legend = item[0], encoding.tidy(item[1]), encoding.legend
+        if case.image:
+            return score_file(mask, case, grids[case.name], legend, full)
+        return [*score_case(case.name, mask, made[case.name], None, len(legend.values), full)]
 
-    cases = ((case, scans.of([name]), grids[name].shape) for name, case in scans.cases.items())
+    cases = (
+        (case, scans.of([name]), scans.windows[name], grids[name].shape)
+        for name, case in scans.cases.items()
+    )
     voxels = max(math.prod(grid.shape) for grid in grids.values())
     scored = in_threads(score, segment(net, encoding, cases), voxels)
     return [row for rows in progress(scored, "scoring", len(grids)) for row in rows]

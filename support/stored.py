@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from support.files import InputError
 from support.masks import Legend
 from support.scans import Encoding
 
-FORMAT = 2  # config.json, results.json, checkpoint.pt and model.pt each carry it
+FORMAT = 3  # config.json, results.json, checkpoint.pt and model.pt each carry it
 # Format 1 did not record which settings a flag had given. Any might have been, but these, whose
 # defaults have changed since.
 MOVED = {
@@ -86,15 +87,27 @@ def weights_of(net: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.to("cpu", copy=True) for name, tensor in net.state_dict().items()}
 
 
-def save_model(net: nn.Module, encoding: Encoding, path: Path) -> None:
-    network = {"network": type(net).__name__, "arguments": net.arguments}
+def save_model(net: nn.Module, encoding: Encoding, path: Path, seen: Iterable[str] = ()) -> None:
+    """`seen`: the checksums of the images that it was trained on."""
+    network = {"network": type(net).__name__, "arguments": net.arguments, "seen": sorted(seen)}
     save(network | {"weights": weights_of(net), "encoding": asdict(encoding)}, path)
 
 
-def load_model(path: Path, device: torch.device) -> tuple[nn.Module, Encoding]:
+def load_model(path: Path, device: torch.device | str) -> tuple[nn.Module, Encoding]:
     stored = load(path)
     kinds = {kind.__name__: kind for kind in (unet.UNet, unet.DSUNet, unet.Committee)}
     with files.reading(path):
         net = kinds[stored["network"]](**stored["arguments"])
         net.load_state_dict(stored["weights"])
-    return place(net, device, bfloat16=False).eval(), encoding_of(stored["encoding"])
+    return place(net, torch.device(device), bfloat16=False).eval(), encoding_of(stored["encoding"])
+
+
+def seen_by(path: Path) -> set[str] | None:
+    """What a model was trained on. Before format 3 only its run folder knew, if that is there."""
+    if (seen := load(path).get("seen")) is not None:
+        return set(seen)
+    if not path.with_name("config.json").exists():
+        return None
+    cases = load_config(path.parent)["cases"]
+    trained = (cases[split] for split in cases.keys() - {"val", "test"})
+    return {sums.partition(" ")[0] or name for one in trained for name, sums in one.items()}

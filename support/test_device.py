@@ -119,7 +119,7 @@ def test_the_pretend_accelerator_is_strict():
     "script, kind, flags",
     [
         (sadt, "xpu", "--preset paper"),
-        (sadt, "mps", "--preset fast --grow --one-region"),
+        (sadt, "mps", "--preset fast --grow --one-region --crop 32 48"),
         (dsal, "xpu", "--preset paper --patience 1"),
         (dsal, "mps", "--preset fast --strategy ceal"),
     ],
@@ -137,8 +137,10 @@ def test_a_run_resumes_draws_figures_and_predicts_on_a_pretend_accelerator(
         Path("own", folder).mkdir(parents=True, exist_ok=True)
         image, mask = data.synthetic_heart(str(n), (40, 40))
         pixels = np.uint8(255 * image) if folder == "images" else mask
-        Image.fromarray(pixels).save(f"own/{folder}/{n}.png")
+        if n < 10 or folder == "images":
+            Image.fromarray(pixels).save(f"own/{folder}/{n}.png")
     flags = f"{FEW_STEPS[script]} {flags} --data own --size 48 --width 2 --batch 4"
+    flags += " --encoder scratch"
     saves, save = itertools.count(), run.Run.save
 
     def save_and_stop(self):
@@ -152,7 +154,7 @@ def test_a_run_resumes_draws_figures_and_predicts_on_a_pretend_accelerator(
             train(script, flags)
         assert train(script, flags)["device"] == kind
         script.main("--predict own --out out".split())
-    assert len(list(Path("out/predictions").iterdir())) == 12
+    assert len(list(Path("out/predictions").glob("*.png"))) == 12
 
 
 @pytest.mark.parametrize("ours", [False, True])

@@ -18,6 +18,7 @@ import sadt
 from support import formats, scans, scoring
 from support.conftest import LEARNS, disc, folder, save, scan, table, train
 from support.masks import Legend
+from support.windows import Windows
 
 
 @pytest.mark.parametrize("script, kind", [(sadt, "png"), (dsal, "nii.gz")])
@@ -116,5 +117,7 @@ def test_a_deep_volume_of_many_classes_holds_only_a_few_batches_of_probabilities
         return torch.cat([-x, x], dim=1)
 
     images, encoding = torch.randn(99, 1, 8, 8), scans.Encoding((8, 8), "min-max", 1, None)
-    ((_, mask),) = scoring.segment(net, encoding, [("", images, (99, 8, 8))])
+    ((_, mask),) = scoring.segment(
+        net, encoding, [("", images, Windows((8, 8), (8, 8)), (99, 8, 8))]
+    )
     assert np.array_equal(mask, images[:, 0] > 0) and max(most) <= 4

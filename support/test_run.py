@@ -77,7 +77,8 @@ def test_hidden_and_test_labels_never_reach_training():
     assert same_weights("a", "b")
 
 
-def test_a_batch_larger_than_the_data_and_no_unlabelled_images():
+def test_a_batch_larger_than_the_data_and_no_time_for_no_unlabelled_images(monkeypatch):
+    monkeypatch.setattr(sadt, "self_train", None)
     assert train(sadt, "--data", folder(6, 0), "--batch", 16)["labelled"] == 4
 
 
@@ -93,7 +94,7 @@ def test_the_log_shows_a_model_that_predicts_only_background(monkeypatch):
 
 @needs_crf
 def test_figures_of_both_methods(capsys):
-    folder(24, 0)
+    folder(24, 2)
     Path("own/images/c00.png").rename("own/images/$x_$.png")
     Path("own/masks/c00.png").rename("own/masks/$x_$.png")
     Path("own/test.list").write_text("$x_$")
@@ -215,7 +216,7 @@ def test_a_failed_write_leaves_the_old_file_and_a_later_format_is_refused():
         raise OSError
     assert [path.read_text() for path in Path().iterdir()] == ["old"]
     torch.save({"format": stored.FORMAT + 1}, "model.pt")
-    assert "this version reads up to 2" in refusal(
+    assert "this version reads up to 3" in refusal(
         sadt, "--predict", save("x.png", scan(0)[0]), "--out", "."
     )
 

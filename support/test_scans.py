@@ -136,8 +136,8 @@ def test_a_scan_of_another_field_is_seen_at_the_scale_of_training():
     encoding = loaded(ct_folder())[1]
     sizes = {(4, 50, 42): (48, 48), (4, 96, 80): (96, 96), (4, 36, 40): (36, 48)}
     for shape, size in sizes.items():
-        assert encoding.size_for(formats.Geometry(shape, (5, 1, 1))) == size
-    assert encoding.size_for(formats.Geometry((4, 96, 80), (5, 0.5, 0.5))) == (48, 48)
+        assert encoding.windows(formats.Geometry(shape, (5, 1, 1))).size == size
+    assert encoding.windows(formats.Geometry((4, 96, 80), (5, 0.5, 0.5))).size == (48, 48)
 
 
 @pytest.mark.parametrize("norm", ["min-max", "z-score"])

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -75,6 +76,8 @@ def released(tmp_path_factory):
             (script.__name__, False, [*SHORT[script], *LEARNS[script], "--data", "own", *out])
         )
         jobs.append((script.__name__, False, ["--predict", "new.nii", *out]))
+    newer = re.compile("--encoder scratch|--hold-out 1")  # that release had no choice
+    jobs = [(*job, newer.sub("", " ".join(words)).split()) for *job, words in jobs]
     environment = os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"}
     subprocess.run(
         [sys.executable, "-c", WRITER, json.dumps(jobs)], cwd=home, env=environment, check=True
