@@ -30,7 +30,8 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from scipy import ndimage
+import torch.nn.functional as F
+from scipy import ndimage, optimize
 from torch import Tensor
 from torch.optim import Adam
 
@@ -38,6 +39,7 @@ import data
 import plots
 from metrics import cross_entropy_and_dice, mean_dice
 from support import presets
+from support.campaign import Person, first_queue
 from support.files import InputError, note
 from support.flags import Count, Positive, Settings, Share, Weight, parse, short_errors
 from support.muon import Muon
@@ -351,15 +353,15 @@ def query(cfg: Config, net: Net, oracle: Oracle) -> Query:
 def active_learning(cfg: Config, run: Run, net: Net, oracle: Oracle) -> None:
     """Algorithm 1. `run.once` stores a result, so that a resumed run need not work it out again."""
     if cfg.strategy == "full":
-        oracle.ask(0, oracle.unlabelled(), net)
+        oracle.ask(0, {"strong": oracle.unlabelled()}, net)
     train(cfg, run, net, 0, oracle.training_set({}))
     oracle.record(0, net, {}, {})
     for t in range(1, cfg.rounds + 1):
-        if not oracle.unlabelled() and cfg.strategy != "full":
+        if oracle.exhausted(t) and cfg.strategy != "full":
             return note(f"the pool has run out, so round {t - 1} is the last.")
         chosen = run.once(f"query {t}", query, cfg, net, oracle)
         # The strong labeller's cases leave the pool for good.
-        if not oracle.ask(t, chosen["strong"], net):
+        if not oracle.ask(t, chosen, net):
             return None  # a person has work to do
         # The weak labeller's cases stay in it, and are chosen afresh in the next round.
         weak = oracle.unlabelled(among=chosen["weak"]) if t >= cfg.weak_from else []
@@ -373,6 +375,19 @@ def active_learning(cfg: Config, run: Run, net: Net, oracle: Oracle) -> None:
 
 def uses_crf(cfg: Config) -> bool:
     return cfg.crf and cfg.strategy == "dsal" and cfg.k_weak > 0 and cfg.rounds >= cfg.weak_from
+
+
+# What is ours ------------------------------------------------------------------------------------
+
+
+def spread(features: Tensor, k: int) -> list[int]:
+    """Of N cases' features (N, D), the most typical case in each of k clusters, by k-means."""
+    f = F.normalize(features - features.mean(dim=0)).cpu()
+    centres = f[torch.randperm(len(f))[:k]]
+    for _ in range(20):
+        nearest = torch.cdist(f, centres).argmin(dim=1, keepdim=True)
+        centres = centres.scatter_reduce(0, nearest.expand_as(f), f, "mean", include_self=False)
+    return sorted(optimize.linear_sum_assignment(torch.cdist(centres, f))[1].tolist())
 
 
 # The baselines -----------------------------------------------------------------------------------
@@ -480,21 +495,22 @@ def main(argv: Sequence[str] | None = None) -> None:
             'the CRFs need a C++ compiler and this: pip install "cython>=3" setuptools wheel && '
             "pip install --no-build-isolation pydensecrf2 (or add --no-crf to do without them)"
         )
+    if cfg.oracle == "human" and first_queue(cfg, spread):
+        return None
 
     with start(__file__, cfg, data.active) as run:
-        oracle = Oracle(run)
-        labels = [oracle.slices() + t * cfg.k_strong for t in range(cfg.rounds + 1)]
-        run.planned = sum(schedule(cfg, t, slices) for t, slices in enumerate(labels))
         net = run.place(make_network(cfg, run.channels, run.classes))
         run.initialise(net)
+        oracle = Person(run) if cfg.oracle == "human" else Oracle(run)
+        labels = [oracle.slices() + t * cfg.k_strong for t in range(cfg.rounds + 1)]
+        run.planned = sum(schedule(cfg, t, slices) for t, slices in enumerate(labels))
         active_learning(cfg, run, net, oracle)
 
         crfs, examples = run.recall("CRF search") or [], run.examples(net)
         plots.dsal_rounds(run.out, oracle.rounds, oracle.queries, cfg.bins)
         plots.dsal_heads(run.out, examples, [all_masks(net, one[1], crfs) for one in examples])
         plots.summary(run.out, examples)
-        run.finish(net, oracle.slices(), not oracle.waiting, rounds=oracle.rounds, crfs=crfs)
-        oracle.instruct()
+        oracle.finish(net, crfs=crfs)
 
 
 if __name__ == "__main__":

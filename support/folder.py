@@ -23,6 +23,7 @@ SPLITS = {
     }.items()
     for word in words.split()
 }
+VAL, TEST = 0.15, 0.2  # their shares of the cases
 SLICE = r"(?<=[^\W_])(?=[-_ .]*(slice|frame)[-_ ]?\d)"
 AFTER_A_PATIENT = rf"(?<=\d)(?=[\W_]+[^\W_]|[a-z]+\d+$)|{SLICE}"  # where p01_s3 and p01s3 part
 
@@ -97,8 +98,9 @@ def set_aside_by_us(cases: Sequence[Case], root: Path, splits: Splits) -> set[st
 
 
 def without_drafts(
-    cases: Sequence[Case], root: Path, counted: Iterable[str] = (), untagged: Sequence[str] = ()
-) -> list[Case]:
+    cases: Sequence[Case], root: Path, counted: Iterable[str] = (), untagged: Sequence[str] = (),
+    quiet: bool = False,
+) -> list[Case]:  # fmt: skip
     """Hide each mask that is as a model drew it: by its tag, or format 1's "NAME CHECKSUM"."""
     lists = [
         path for path in root.glob("*") if re.fullmatch(r"accepted\.list(\.txt)?", path.name, re.I)
@@ -111,7 +113,7 @@ def without_drafts(
         if formats.is_draft(case.masks[0])
         or (untagged and f"{case.name} {files.checksum(*case.masks)}" in untagged)
     }
-    if drafts:
+    if drafts and not quiet:
         note(
             f"{len(drafts)} mask(s), such as {min(drafts.values())}, are mere copies of drafts "
             f"and do not count. To accept one as it is, name it in {root / 'accepted.list'}."
@@ -186,6 +188,22 @@ def labelled_enough(cases: Sequence[Case], root: Path) -> list[Case]:
     return cases
 
 
+def lots(cases: Sequence[Case], root: Path, seed: int, rule: str) -> tuple[list[Case], list[Case]]:
+    """The cases that `split` will put in "val" and in "train" once they have masks, by lot.
+
+    In "val", each stands for a group that has no mask yet.
+    """
+    fixed, listed = own_split(cases, root)
+    val, train = [], []
+    for group in sorted(groups(cases, root, rule), key=lambda group: group[0].lot(seed)):
+        lot = group[0].lot(seed)
+        drawn = "val" if lot < VAL else "train" if lot >= VAL + TEST else "test"
+        named = {listed[case.name] for case in group if case.name in listed} or {drawn} - fixed
+        val += group[:1] * (named == {"val"} and not any(case.labelled for case in group))
+        train += group * (named == {"train"})
+    return val, train
+
+
 def split(cases: Sequence[Case], root: Path, seed: int, rule: str) -> Splits:
     """The user's own split first. Each other group's first name draws its lot."""
     fixed, listed = own_split(cases, root)
@@ -202,8 +220,8 @@ def split(cases: Sequence[Case], root: Path, seed: int, rule: str) -> Splits:
             )
         print(f"Groups:  {len(found)} patients or copies, each in one split, {example}")
 
-    test = 0.2 if len(labelled) >= 10 else 0.0
-    shares = {"val": 0.15, "test": test, "train": 0.85 - test}
+    test = TEST if len(labelled) >= 10 else 0.0
+    shares = {"val": VAL, "test": test, "train": 1 - VAL - test}
     shares = {split: share for split, share in shares.items() if split not in fixed}
     limits = np.cumsum(list(shares.values())) / (sum(shares.values()) or 1)
     only_listed = any(listed.get(case.name) == "train" and not case.labelled for case in cases)
@@ -229,10 +247,10 @@ def split(cases: Sequence[Case], root: Path, seed: int, rule: str) -> Splits:
         move([] if fixed & {"train", "val"} else units["val"][1:], "val", "train")
     elif "val" not in fixed:
         if not units["val"]:  # 2 stay to train
-            move(train[:-2][: max(2, round(0.15 * len(train)))], "train", "val")
+            move(train[:-2][: max(2, round(VAL * len(train)))], "train", "val")
         if not any(marks_something(case) for unit in units["val"] for case in unit):
             drawn_on = [unit for unit in units["train"] if any(map(marks_something, unit))]
-            move(drawn_on[:-1][: max(1, round(0.15 * len(drawn_on)))], "train", "val")
+            move(drawn_on[:-1][: max(1, round(VAL * len(drawn_on)))], "train", "val")
         if first := next((u for u in units["val"] if any(map(marks_something, u))), None):
             units["val"].sort(key=lambda unit: unit is not first)  # DSAL may take only a few
         if "train" in fixed and any(listed.get(unit[0].name) for unit in units["val"]):

@@ -59,15 +59,25 @@ def locate(
     if is_campaign(cfg):
         left_out = {case.name for case in cases}.difference(*config["cases"].values())
         config |= {"folder": str(root), "left_out": sorted(left_out)}
-    out = out or Path(f"runs/{label}-{hashlib.sha256(json.dumps(config).encode()).hexdigest()[:8]}")
-    if cfg.data not in data.NAMED and out.resolve().is_relative_to(root):
-        raise InputError(f"Nothing is written into {root}. Give an --out outside it.")
+        # Validation grows from cases that are drawn now, before any model has an opinion of them.
+        drawn = folder.lots(cases, data.root_of(cfg), cfg.split_seed, cfg.groups)[0]
+        pool = {case.name for case in splits["pool"]}
+        config["reserve"] = [c.name for c in drawn if c.name in pool][: min(60, len(pool) // 7)]
+    digest = hashlib.sha256(json.dumps(config).encode()).hexdigest()[:8]
+    out = outside(cfg, out or f"runs/{label}-{digest}")
     at_risk = [
         path for path in out.glob("[!.]*") if path.suffix in (".pt", ".csv", ".json", ".png")
     ]
     if at_risk and not (out / "config.json").exists():
         raise InputError(f"{out} holds other files. Give a new or empty folder as --out.")
     return out, config | {"given": sorted(cfg.given - {*PLACES})}, splits
+
+
+def outside(cfg: Settings, out: Path | str) -> Path:
+    root, out = data.root_of(cfg).resolve(), Path(out).expanduser()
+    if cfg.data not in data.NAMED and out.resolve().is_relative_to(root):
+        raise InputError(f"Nothing is written into {root}. Give an --out outside it.")
+    return out
 
 
 def _begun(
@@ -174,10 +184,8 @@ def with_pool(
     if gone := [c.name for members in frozen.values() for c in members if not c.labelled]:
         raise InputError(f"The mask of '{gone[0]}' is gone. Put it back.")
     answers = [name for key, names in once.items() if key.startswith("answers") for name in names]
-    used, (fixed, listed) = (
-        dict.fromkeys(answers, "labelled") | first,
-        folder.own_split(cases, root),
-    )
+    reserve, (fixed, listed) = set(old.get("reserve", ())), folder.own_split(cases, root)
+    used = {name: "val" if name in reserve else "labelled" for name in answers} | first
     for name, split in used.items():
         if listed.get(name, split) not in (split, "train"):
             raise InputError(
@@ -189,8 +197,9 @@ def with_pool(
         known = {*old["cases"]["pool"], *used, *listed}
         held |= set(old.get("left_out", (case.name for case in cases))) - known
     for group in folder.groups(cases, root, cfg.groups):
-        if any(case.name in held for case in group):
-            held |= {case.name for case in group if listed.get(case.name) != "train"} - {*answers}
+        if any(case.name in held or case.name in reserve for case in group):
+            others = {case.name for case in group if listed.get(case.name) != "train"}
+            held |= others.difference(answers, reserve)
     if idle := {case.name for case in cases if case.labelled} & held - first.keys():
         note(f"{len(idle)} mask(s), such as that of '{min(idle)}', are held out, and not used.")
     untagged = [

@@ -74,10 +74,10 @@ class Run:
         }
         if begun := (self.out / "config.json").exists():
             self._reopen(locks)
-            if self.growing:
-                splits = identity.with_pool(splits, cases, cfg, config, self.state["once"])
-            if config["format"] < 3 and splits.get("unlabelled") == []:  # the others stood in
-                splits["unlabelled"] = [case.hidden() for case in splits["labelled"]]
+        if self.growing:
+            splits = identity.with_pool(splits, cases, cfg, config, self.state["once"])
+        if config.get("format", 3) < 3 and splits.get("unlabelled") == []:  # the others stood in
+            splits["unlabelled"] = [case.hidden() for case in splits["labelled"]]
         self.start = None if self.state["weights"] or self.state["stage"] else Start(cfg)
         if self.start:
             self.state["inherited"] = sorted(self.start.seen)
@@ -109,7 +109,7 @@ class Run:
         spare = set()
         if vars(cfg).get("hold_out", 1) < 1:
             spare = folder.set_aside_by_us(cases, data.root_of(cfg), splits)
-        self.ledger = Ledger(self.state, config, spare)
+        self.config, self.ledger = config, Ledger(self.state, config, spare)
         self.ledger.saw([*splits["labelled"], *(unlabelled or ())])
         report.describe(self)
         keep_freed_memory()

@@ -13,7 +13,8 @@ from scipy import stats
 
 import dsal
 import metrics
-from support import formats
+from support import formats, pairing
+from support.campaign import verdict
 from support.conftest import (
     LEARNS,
     SHORT,
@@ -27,6 +28,7 @@ from support.conftest import (
     table,
     train,
 )
+from support.oracle import Oracle
 
 
 @pytest.mark.parametrize("strategy", dsal.Strategy.__args__)
@@ -148,8 +150,9 @@ def test_a_campaign_goes_on_after_its_pool_or_its_rounds_have_run_out(capsys):
     )
     assert campaign()[0] == [15, 18, 24]
     label(8, kind="nii.gz")
-    assert campaign()[0] == [15, 18, 24] and "Raise --rounds" in capsys.readouterr().err
-    assert campaign("--rounds", 3)[0] == [15, 18, 24, 27]
+    folder(0, 11, kind="nii.gz")
+    assert campaign() == ([15, 18, 24, 27], []) and "add --rounds 4" in capsys.readouterr().out
+    assert len(campaign("--rounds", 4, "--k-strong", 1)[1]) == 1
 
 
 def test_a_campaign_keeps_held_out_patients_and_later_lists_out_of_training():
@@ -184,3 +187,85 @@ def test_what_the_lists_leave_out_never_joins_a_campaign():
     assert campaign()[0] == campaign()[0] == [4]
     label(8)
     assert campaign()[0] == [4, 5]
+
+
+def test_from_no_masks_validation_is_drawn_by_lot_and_never_trained_on(monkeypatch, capsys):
+    def answer(queue):
+        for row in table(f"out/queue/{queue}/queue.csv"):
+            assert Path(row["copy"]).read_bytes() == Path(row["image"]).read_bytes()
+            label(int(row["case"][1:]))
+            asked[row["for"]].add(row["case"])
+
+    folder(0, 60)
+    asked, trained, batches = {"training": set(), "validation": set()}, set(), Oracle.training_set
+
+    def spy(self, pseudo):
+        trained.update(self.run.scans["labelled"].cases, self.labels, pseudo)
+        return batches(self, pseudo)
+
+    monkeypatch.setattr(Oracle, "training_set", spy)
+    words = [
+        *SHORT[dsal],
+        *LEARNS[dsal],
+        *"--data own --oracle human --initial 10 --k-strong 5 --steps 40 --out out".split(),
+    ]
+    for queue in "round-0", "round-1", "round-2":
+        dsal.main(words), answer(queue)
+    dsal.main(words)
+    results = json.loads(Path("out/results.json").read_text())
+    assert [row["labelled"] for row in results["rounds"]] == [10, 15, 20] and results["finished"]
+    by_lot = sorted((case.lot(0), case.name) for case in pairing.cases_in(Path("own")))
+    assert asked["validation"] == {name for _, name in by_lot[:4]}
+    assert asked["validation"] == {row["case"] for row in table("out/cases.csv")}
+    assert asked["training"] <= trained and not asked["validation"] & trained
+    scores = [
+        float(row["mean_dsc"])
+        for row in table("out/queue/round-1/queue.csv")
+        if row["for"] == "training"
+    ]
+    assert len(scores) == 4 and all(0 <= score <= 1 for score in scores)
+
+    # The gain is that of the last model over round 0's, on the same cases.
+    Path("first").mkdir(), shutil.copy("out/rounds/0.pt", "first/model.pt")
+    dsal.main("--predict own --out first".split())
+    before = {row["case"]: float(row["dice"]) for row in table("first/predictions/cases.csv")}
+    gains = [float(row["dice"]) - before[row["case"]] for row in table("out/cases.csv")]
+    low, high = stats.ttest_1samp(gains, 0).confidence_interval(0.9)
+    expected = dict(dice=np.mean(gains), low=low, high=high, cases=4, since=10)
+    assert results["gain"] == pytest.approx(expected, abs=1e-3)
+    assert "From 10 labels to 20" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "low, high, cases, words",
+    [
+        (-1, 1.5, 30, "stopped"),
+        (-1, 1.5, 4, "uncertain"),
+        (-1, 4, 30, "uncertain"),
+        (1, 5, 30, "still pay."),
+    ],
+)
+def test_labels_have_stopped_paying_only_where_a_real_gain_is_ruled_out(low, high, cases, words):
+    assert words in verdict(dict(low=low, high=high, cases=cases))
+
+
+def test_a_corrected_mask_makes_a_round_once_even_with_nothing_left_to_ask(capsys):
+    folder(5, 1)
+    campaign(), label(5)
+    assert campaign()[0] == [5, 6]
+    save("own/masks/c05.png", 255 * scan(5)[1], compress_level=0)  # only saved again
+    assert campaign()[0] == [5, 6]
+    (out,) = Path("runs").iterdir()
+    shutil.copytree(out, "before"), save("own/masks/c05.png", 255 * scan(99)[1])
+    assert (
+        campaign()[0] == [5, 6, 6] and "corrected mask(s), such as 'c05'" in capsys.readouterr().out
+    )
+    assert not same_weights(out, "before") and campaign()[0] == [5, 6, 6]
+
+
+def test_spread_takes_one_case_from_each_cluster_and_never_one_twice():
+    features = torch.eye(2).repeat_interleave(torch.tensor([20, 3]), dim=0) + 0.01 * torch.randn(
+        23, 2
+    )
+    assert [n >= 20 for n in dsal.spread(features, 2)] == [False, True]
+    assert len({*dsal.spread(torch.ones(5, 3), 4)}) == 4
