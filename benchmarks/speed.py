@@ -144,7 +144,7 @@ def measure(
     warm, repeats, per_lap = (1, 3, 10) if gpu else (3, 20, 1) if size == "small" else (1, 3, 1)
     if warm_up:
         warm, repeats, per_lap = 1, 1, 1
-    common = [scratch, "--device", device, "--preset", preset]
+    common = [scratch, "--device", device, "--preset", preset, "--encoder", "scratch"]
 
     def clock() -> float:
         if gpu:
@@ -226,7 +226,7 @@ def measure(
     pred = np.roll(truth, (1, 2), (1, 2))
     yield (
         "four scores, 3 classes",
-        timed(lambda: list(scoring.score_case(pred, truth, None, 4, True))),
+        timed(lambda: list(scoring.score_case("", pred, truth, None, 4, True))),
     )
 
     folder = scratch / size
