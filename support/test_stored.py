@@ -1,4 +1,4 @@
-"""What release 7799cbe stored opens whole. That release writes it here, from the git history."""
+"""What each release stored opens whole. The release itself writes it here, from the git history."""
 
 import io
 import json
@@ -20,7 +20,7 @@ import sadt
 from support import formats
 from support.conftest import HERE, LEARNS, SHORT, folder, label, same_weights, scan, table, train
 
-RELEASE = "7799cbe"
+RELEASES = {"7799cbe": "import run", "7d94cc5": "from support import run"}  # formats 1 and 2
 STOPPED = {
     "sadt": (sadt, "--preset paper --no-largest-component"),
     "supervised": (sadt, "--method supervised"),
@@ -30,7 +30,7 @@ STOPPED = {
 # Runs each command, and stops those that are marked at their seventh checkpoint.
 WRITER = """
 import itertools, json, sys
-import dsal, plots, run, sadt
+import dsal, plots, sadt
 plots.summary = plots.sadt_step = plots.dsal_heads = plots.dsal_rounds = lambda *_: None
 save = run.Run.save
 for script, stop, words in json.loads(sys.argv[1]):
@@ -48,11 +48,11 @@ for script, stop, words in json.loads(sys.argv[1]):
 CAMPAIGN = [*SHORT[dsal], *"--data labelling --oracle human".split()]
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
+@pytest.fixture(scope="module", params=RELEASES)
+def released(request, tmp_path_factory):
     code, home = tmp_path_factory.mktemp("code"), tmp_path_factory.mktemp("stored")
     archive = shutil.which("git") and subprocess.run(
-        ["git", "archive", "--format=zip", RELEASE], cwd=HERE, capture_output=True
+        ["git", "archive", "--format=zip", request.param], cwd=HERE, capture_output=True
     )
     if not archive or archive.returncode:
         pytest.skip("this copy has no git history")
@@ -76,13 +76,12 @@ def released(tmp_path_factory):
             (script.__name__, False, [*SHORT[script], *LEARNS[script], "--data", "own", *out])
         )
         jobs.append((script.__name__, False, ["--predict", "new.nii", *out]))
-    newer = re.compile("--encoder scratch|--hold-out 1")  # that release had no choice
+    newer = re.compile("--encoder scratch|--hold-out 1")  # those releases had no choice
     jobs = [(*job, newer.sub("", " ".join(words)).split()) for *job, words in jobs]
     environment = os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"}
-    subprocess.run(
-        [sys.executable, "-c", WRITER, json.dumps(jobs)], cwd=home, env=environment, check=True
-    )
-    return home
+    command = [sys.executable, "-c", RELEASES[request.param] + WRITER, json.dumps(jobs)]
+    subprocess.run(command, cwd=home, env=environment, check=True)
+    return home.rename(home.with_suffix(".moved"))  # or a copy would be another campaign
 
 
 @pytest.fixture(autouse=True)
@@ -121,6 +120,12 @@ def test_a_model_predicts_what_it_did(script):
     before = formats.voxels(path.rename("before.nii"))
     script.main(["--predict", "new.nii", "--out", str(path.parents[1])])
     assert before.any() and np.array_equal(formats.voxels(path), before)
+
+
+def test_a_model_is_a_start_for_another_run():
+    words = "--data own --init sadt-model --pretrain-steps 0 --steps 0 --out again".split()
+    sadt.main([*words, "--size", "32", "--device", "cpu"])
+    assert same_weights("again", "sadt-model")
 
 
 def test_a_campaign_is_found_and_still_knows_its_drafts():
