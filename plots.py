@@ -76,8 +76,9 @@ def painted(image: Any, labels: Any = None) -> np.ndarray:
 
 
 def key_to(labels: Any, names: Sequence[str] = ()) -> dict[str, str]:
-    """The colour that `painted` gives each class in `labels`. `names` start at class 1."""
-    found = [c for c in np.unique(_array(labels)).tolist() if 0 < c < FILTERED][: len(COLOURS)]
+    """The colour that `painted` gives each class of these masks. `names` start at class 1."""
+    present = np.unique(np.concatenate([_array(mask).ravel() for mask in labels]))
+    found = [c for c in present.tolist() if 0 < c < FILTERED][: len(COLOURS)]
     return {names[c - 1] if names else f"class {c}": _colour(c - 1) for c in found}
 
 
@@ -130,12 +131,7 @@ def summary(out: Path, examples: Sequence[Example]) -> None:
         }
         for kind in (0, 1)
     ]
-    panels(
-        out / "predictions.png",
-        rows,
-        ["truth", "prediction"],
-        key_to([_array(e[2]) for e in examples]),
-    )
+    panels(out / "predictions.png", rows, ["truth", "prediction"], key_to([e[2] for e in examples]))
     log = _read_log(out)
     if not log:
         return
@@ -211,12 +207,7 @@ def dsal_heads(out: Path, examples: Sequence[Example], masks: Sequence[Sequence[
         | {"truth": painted(image, truth)}
         for (_, image, truth, _), found in zip(examples[:4], masks, strict=False)
     ]
-    panels(
-        out / "heads.png",
-        rows,
-        [e[0] for e in examples[:4]],
-        key_to([_array(e[2]) for e in examples]),
-    )
+    panels(out / "heads.png", rows, [e[0] for e in examples[:4]], key_to([e[2] for e in examples]))
 
 
 def dsal_rounds(

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import dsal
 import sadt
 from support import fit, run
 from support.conftest import LEARNS, config, disc, folder, refusal, save, scan, table, train
@@ -97,6 +98,14 @@ def test_volumes_are_seen_at_one_scale_and_the_run_says_and_keeps_what_it_chose(
     Path("out/results.json").unlink(), Path("out/checkpoint.pt").unlink()
     sadt.main(words)
     assert areas[5:] == areas[:5]
+
+
+def test_figures_show_volumes_of_several_sizes():
+    words = volumes([1, 1.5, 2, 1, 1.5, 1.2, 1.7])
+    sadt.main(words)
+    few = "--steps 1 --round-steps 1 --rounds 1 --initial 4 --out active".split()
+    dsal.main([*words[:6], *few])
+    assert Path("out/predictions.png").exists() and Path("active/heads.png").exists()
 
 
 def test_a_spacing_in_other_units_is_named():
