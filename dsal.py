@@ -147,7 +147,7 @@ def confidence_threshold(scores: Sequence[float], bins: int) -> float:
 
 
 def survey(net: DSUNet, pool: Scans, names: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Each case's Mean-DSC, confidence and mask, from one pass through the network."""
+    """Each case's Mean-DSC, confidence (Eq. 3) and mask, from one pass through the network."""
 
     def look(x: Tensor) -> list[Tensor]:
         heads = net.heads(x)  # lower, middle and final, each (D, C, H, W)
@@ -297,7 +297,7 @@ def weak_labels(net: Net, pool: Scans, names: Sequence[str], crfs: Sequence[CRF]
 
 
 def schedule(cfg: Config, t: int, slices: int) -> int:
-    """The number of steps in round t. Round 0 is the training on L_0."""
+    """The number of steps in Algorithm 1's round t. Round 0 is the training on L_0."""
     steps, epochs = (cfg.round_steps, cfg.round_epochs) if t else (cfg.steps, cfg.epochs)
     return (epochs or 0) * math.ceil(slices / cfg.batch) if steps is None else steps
 
@@ -342,7 +342,7 @@ def train(cfg: Config, run: Run, net: Net, t: int, labelled: data.Batches) -> No
 
 
 def query(cfg: Config, net: Net, oracle: Oracle) -> Query:
-    """Score what is left of the pool, and choose for both labellers."""
+    """Algorithm 1's choice: score what is left of the pool, and choose for both labellers."""
     if cfg.strategy != "dsal" or isinstance(net, Committee):
         return baseline_query(cfg, net, oracle.pool, oracle.unlabelled())
     scores = survey(net, oracle.pool, oracle.unlabelled())
