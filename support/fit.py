@@ -13,23 +13,42 @@ THICK = 8  # pixels across that a structure should keep
 SIDE = 176  # of an image whose structures are large
 WINDOW = 192  # the side of a window, where a slice is larger than WHOLE
 WHOLE = 256**2  # pixels
+BLEND = 1.5  # slices: the widest sigma of --blend
 MEMORY = 2**28  # pixels in all slices. Colour, and the windows' overlap, take it to 2 GB or so
 WORK = 400e6  # pixels in all batches of SADT's stage 2: under ten minutes on 2 cores
 
 
 def thickness(mask: Mask, listed: Sequence[int] | None) -> float:
-    """Of the thinnest class, as a share of the slice's side: twice its area over its outline."""
-    codes, n = mask.codes[:: 1 + len(mask.codes) // 64], len(mask.values)
-    outline = np.zeros(n)
-    for a, b in (codes[:, 1:], codes[:, :-1]), (codes[:, :, 1:], codes[:, :, :-1]):
+    """Of the thinnest class, as a share of the slice's side."""
+    codes = mask.codes[:: 1 + len(mask.codes) // 64]
+    return _thinnest(codes, (1, 2), mask, listed) / math.sqrt(codes[0].size)
+
+
+def blend(mask: Mask, grid: Geometry, listed: Sequence[int] | None) -> float:
+    """In millimetres: a fifth of the depth of the shallowest class, which then survives it.
+
+    A picture, or a mask that marks nothing, gives 0.
+    """
+    step = 1 + mask.codes.shape[1] // 128
+    slices = _thinnest(mask.codes[:, ::step, ::step], (0,), mask, listed) / 5
+    return min(slices, BLEND) * grid.gap * (len(mask.values) > 1) * (len(mask.codes) > 1)
+
+
+def _thinnest(
+    codes: np.ndarray, axes: Sequence[int], mask: Mask, listed: Sequence[int] | None
+) -> float:
+    """Twice a class's area over its outline, along these axes."""
+    outline = np.zeros(len(mask.values))
+    for along in (codes.swapaxes(0, axis) for axis in axes):
+        a, b = along[1:], along[:-1]
         edge = a != b
-        outline += np.bincount(np.append(a[edge], b[edge]), minlength=n)
+        outline += np.bincount(np.append(a[edge], b[edge]), minlength=len(outline))
     widths = [
         2 * np.count_nonzero(codes == code) / outline[code]
         for code, value in enumerate(mask.values)
         if outline[code] and value not in mask.edges and (value != REST or REST in (listed or ()))
     ]
-    return min(widths, default=math.inf) / math.sqrt(codes[0].size)
+    return float(min(widths, default=math.inf))
 
 
 def size(grids: Sequence[Geometry], thicknesses: Sequence[float]) -> tuple[int, int]:

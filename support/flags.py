@@ -68,6 +68,7 @@ class Settings:
     zoom: Share = 0.0  # strength of random scaling and shifts (ours)
     jitter: Share = 0.0  # strength of random gamma, contrast and noise (ours)
     views: bool = False  # a final prediction is the mean over the flips seen in training (ours)
+    blend: Weight = 0.0  # sigma, in mm, of a mean of the probabilities across slices (ours)
     one_region: bool = False  # a case's mask keeps only its largest connected region (ours)
 
     given = frozenset[str]()  # no field: the names of those that a flag has set

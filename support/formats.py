@@ -75,6 +75,11 @@ class Geometry:
         return [self.shape[n] * self.spacing[n] for n in (1, 2)] if self.spacing else None
 
     @property
+    def gap(self) -> float:
+        """Millimetres from one slice to the next, or 1 if that is not known."""
+        return self.spacing[0] if self.spacing else 1.0
+
+    @property
     def axes(self) -> str:
         """Where the columns, rows and slices count towards, such as "LPS"; "" if not known."""
         if self.affine is None:

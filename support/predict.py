@@ -116,7 +116,14 @@ def _with_flags(encoding: Encoding, cfg: Settings, out: Path) -> Encoding:
         encoding = replace(encoding, one_region=cfg.one_region)
     if "views" in cfg.given and not cfg.views:
         encoding = replace(encoding, views="none")
-    works = {"device", "one_region", *["views"] * (cfg.views == (encoding.views != "none"))}
+    if "blend" in cfg.given:
+        encoding = replace(encoding, blend=cfg.blend)
+    works = {
+        "device",
+        "one_region",
+        "blend",
+        *["views"] * (cfg.views == (encoding.views != "none")),
+    }
     for key in sorted(cfg.given & settings.keys() - works):
         if settings[key] != trained.get(key):
             raise InputError(f"{flag(key)} is fixed by training, and cannot go with --predict.")

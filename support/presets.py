@@ -10,7 +10,7 @@ import data
 
 def _folder(cfg: Any, *unsettled: str) -> dict[str, Any]:
     """What `fast` adds for a user's own scans. With --size, each slice is seen whole."""
-    fitted = [*unsettled, *["size", "crop"] * ("size" not in cfg.given)]
+    fitted = [*unsettled, "blend", *["size", "crop"] * ("size" not in cfg.given)]
     return dict(encoder="imagenet", fold=True, foreground=0.5, unsettled=fitted)
 
 

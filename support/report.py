@@ -30,13 +30,13 @@ def describe(run: Any) -> None:
         f"{'bfloat16' if run.bfloat16 else 'float32'}"
     )
     chosen = (
-        f"--{key} {value if key == 'steps' else f'{value[0]} {value[1]}'}"
-        for key in ("size", "crop", "steps")
+        f"--{key} {' '.join(map(str, value)) if key in ('size', 'crop') else value}"
+        for key in ("size", "crop", "blend", "steps")
         if key in cfg.unsettled and (value := getattr(cfg, key))
     )
     if flags := " ".join(chosen):
         scale = encoding.crop and encoding.fields and encoding.fields[1][0] / cfg.size[0]
-        print(f"Fitted:  {flags}" + (f", which is {scale:.2g} mm a pixel" if scale else ""))
+        print(f"Fitted:  {flags}" + (f", at {scale:.2g} mm a pixel" if scale else ""))
     print(f"Folder:  {run.out}", flush=True)
     if not run.scans["test"].cases:
         note("too few labelled cases to hold out a test set; add masks, or write a test.list.")

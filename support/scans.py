@@ -43,6 +43,7 @@ class Encoding:
     window: list[float] | None = None  # or, for CT, by this range
     # And one of format 2 from here on.
     crop: tuple[int, int] | None = None  # the network's input, if that is not a whole slice
+    blend: float = 0.0
 
     def windows(self, grid: Geometry) -> Windows:
         """A slice takes `size` or, if its field is known, the scale that gives a typical one so.
@@ -55,7 +56,7 @@ class Encoding:
             if self.crop or np.any((grid.field < least / 1.1) | (grid.field > most * 1.1)):
                 height, width = np.rint(np.multiply(size, grid.field) / median / 2).clip(1, 1024)
                 size = 2 * int(height), 2 * int(width)
-        return Windows(size, self.crop or self.size)
+        return Windows(size, self.crop or self.size, min(self.blend / grid.gap, fit.BLEND))
 
     def read(self, path: Path, grid: Geometry, size: Sequence[int]) -> np.ndarray:
         """An image's slices (D, channels, *size) in float16. Grey has 1 channel, colour 3."""
@@ -258,20 +259,23 @@ def _fit_scale(
     cfg: Any, encoding: Encoding, training: Sequence[Case], grids: dict[str, Geometry],
     used: Sequence[str], voxels: int,
 ) -> None:  # fmt: skip
-    """Settle `fields`, `size` and `crop`."""
+    """Settle `fields`, `size`, `crop` and `blend`."""
     if fields := {name: grid.field for name, grid in grids.items() if grid.field}:
         encoding.fields = np.percentile([*fields.values()], [0, 50, 100], axis=0).tolist()
+    listed = parse_classes(cfg.classes)
+
+    def measure(case: Case) -> tuple[float, float]:
+        mask = read_mask(case, grid := grids[case.name], listed)
+        return fit.thickness(mask, listed), fit.blend(mask, grid, listed)
+
+    measured = [*in_threads(measure, training[:24] if cfg.unsettled else [], voxels)]
     if "size" in cfg.unsettled:
-        listed = parse_classes(cfg.classes)
-        thicknesses = in_threads(
-            lambda case: fit.thickness(read_mask(case, grids[case.name], listed), listed),
-            training[:24],
-            voxels,
-        )
-        cfg.size = fit.size([grids[name] for name in used], [*thicknesses])
+        cfg.size = fit.size([grids[name] for name in used], [one for one, _ in measured])
+    if "blend" in cfg.unsettled:
+        cfg.blend = round(min((one for _, one in measured if one), default=0.0), 2)
     if "crop" in cfg.unsettled:
         cfg.crop = fit.crop(cfg.size, encoding.fields)
-    encoding.size, encoding.crop = cfg.size, cfg.crop
+    encoding.size, encoding.crop, encoding.blend = cfg.size, cfg.crop, cfg.blend
     typical = encoding.fields[1] if encoding.fields else []
     for name, sides in fields.items() if cfg.crop else ():
         if np.abs(np.log10(np.divide(sides, typical))).max() > 1:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import statistics
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -83,6 +84,28 @@ def enlarge(slices: Iterable[Tensor], shape: Sequence[int]) -> np.ndarray:
     return result
 
 
+def blended(parts: Iterable[Tensor], sigma: float) -> Iterator[Tensor]:
+    """A Gaussian sum across a volume's slices, which come a few at a time.
+
+    A 2D network errs in each slice alone, while an organ goes on from one to the next.
+    """
+    if not (reach := round(2.5 * sigma)):
+        yield from parts
+        return
+    weights = (-((torch.arange(-reach, reach + 1) / sigma) ** 2) / 2).exp()
+    near: deque[Tensor] = deque(maxlen=len(weights))
+
+    def padded() -> Iterator[Tensor]:  # the end slices repeat, so each keeps a majority of its own
+        for z, probs in enumerate(itertools.chain.from_iterable(parts)):
+            yield from [probs] * (1 if z else 1 + reach)
+        yield from [near[-1]] * reach
+
+    for probs in padded():
+        near.append(probs)
+        if len(near) == len(weights):
+            yield torch.tensordot(weights, torch.stack([*near]), 1)[None]
+
+
 def segment(
     net: Callable[[Tensor], Tensor],
     encoding: Encoding,
@@ -100,8 +123,11 @@ def segment(
     def batches() -> Iterator[tuple[int, T, Tensor, Sequence[int]]]:
         for n, (key, images, windows, shape) in enumerate(cases):
             most = inference_batch(images)
-            for part in images.split(len(windows) * max(1, most // len(windows))):
-                probs = windows.join(torch.cat([*map(probabilities, part.split(most))])).cpu()
+            parts = (
+                windows.join(torch.cat([*map(probabilities, part.split(most))])).cpu()
+                for part in images.split(len(windows) * max(1, most // len(windows)))
+            )
+            for probs in blended(parts, windows.blend):
                 yield n, key, probs, (len(probs), *shape[1:])
 
     enlarged = in_threads(lambda batch: (*batch[:2], enlarge(*batch[2:])), batches())

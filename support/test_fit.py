@@ -9,10 +9,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import ndimage
 
 import dsal
 import sadt
-from support import fit, run
+from support import fit, run, scoring
 from support.conftest import LEARNS, config, disc, folder, refusal, save, scan, table, train
 from support.formats import Geometry
 from support.masks import REST, Mask
@@ -60,6 +61,24 @@ def test_the_size_keeps_what_is_thin(shape, count, thickness, size, crop):
     assert fit.crop(size, None) == crop
 
 
+@pytest.mark.parametrize("depth, sigma", [(1, 1.5), (3, 1.5), (20, 0.7), (20, 0.1)])
+def test_blending_a_few_slices_at_a_time_is_a_gaussian_filter(depth, sigma):
+    probs = torch.rand(depth, 2, 4, 5)
+    found = torch.cat([*scoring.blended(probs.split(3), sigma)])
+    expected = ndimage.gaussian_filter1d(probs, sigma, 0, mode="nearest", truncate=2.5)
+    assert np.allclose(found / found.sum(), expected / expected.sum(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("slices, mm", [(0, 0), (1, 0.4), (5, 2), (18, 2 * fit.BLEND)])
+def test_the_blend_is_narrow_enough_to_keep_the_shallowest_class(slices, mm):
+    codes = np.zeros((20, 8, 8), np.uint8)
+    codes[1 : 1 + slices, 2:6, 2:6] = 1
+    mask, grid = Mask(Path(), codes, np.unique(codes).tolist()), Geometry(codes.shape, (2, 1, 1))
+    assert fit.blend(mask, grid, None) == pytest.approx(mm)
+    probs = torch.eye(2)[torch.from_numpy(codes).long()].movedim(-1, 1)
+    assert np.array_equal(torch.cat([*scoring.blended([probs], mm / 2)]).argmax(dim=1), codes)
+
+
 def test_the_steps_fill_the_same_time():
     small, large = (config(sadt, "--data", "own", "--size", n) for n in (128, 256))
     assert fit.steps(small, True) == pytest.approx(4 * fit.steps(large, True), rel=0.2)
@@ -93,7 +112,7 @@ def test_volumes_are_seen_at_one_scale_and_the_run_says_and_keeps_what_it_chose(
     assert len(areas) == 5 and max(areas) < 1.05 * min(areas)
     chosen = json.loads(Path("out/config.json").read_text())["settings"]
     flags = "--size {} {} --crop {} {}".format(*chosen["size"], *chosen["crop"])
-    assert f"Fitted:  {flags}, which is" in capsys.readouterr().out
+    assert f"Fitted:  {flags} --blend {chosen['blend']}, at" in capsys.readouterr().out
     monkeypatch.setattr(fit, "size", None)  # a stored run is not fitted again
     Path("out/results.json").unlink(), Path("out/checkpoint.pt").unlink()
     sadt.main(words)

@@ -18,6 +18,7 @@ class Windows:
 
     size: tuple[int, int]
     crop: tuple[int, int]
+    blend: float = 0.0  # the sigma of --blend, in this case's slices
 
     def corners(self) -> list[tuple[int, ...]]:
         def starts(side: int, window: int) -> list[int]:
