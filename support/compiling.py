@@ -7,12 +7,9 @@ spent in small kernels. Fused, they read and write each map far fewer times.
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
 
 import torch
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _on = False
 
 
@@ -27,7 +24,7 @@ def compiling(on: bool) -> Iterator[None]:
         _on = False
 
 
-def fusable(function: Callable[P, T]) -> Callable[P, T]:
+def fusable[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """The function as it is written, but within `compiling`."""
 
     @functools.cache

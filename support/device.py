@@ -3,15 +3,13 @@
 import ctypes
 import math
 import platform
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import unet
 from support.files import InputError, note
-
-Net = TypeVar("Net", bound=nn.Module)
 
 
 def choose_device(name: str) -> torch.device:
@@ -50,7 +48,7 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
 
 
-def place(net: Net, device: torch.device, bfloat16: bool) -> Net:
+def place[Net: nn.Module](net: Net, device: torch.device, bfloat16: bool) -> Net:
     """Move a network to the device, channels-last (but for MPS, whose kernels gain nothing)."""
     layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
     for module in net.modules():

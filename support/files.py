@@ -12,13 +12,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
-T = TypeVar("T")
-U = TypeVar("U")
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff")
 NIFTI = (".nii.gz", ".nii")
 FORMATS = (*PICTURES, *NIFTI, ".h5")
@@ -105,7 +103,7 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot read {path}; is it truncated or damaged? ({error})") from error
 
 
-def in_threads(work: Callable[[T], U], items: Iterable[T], voxels: int = 1) -> Iterator[U]:
+def in_threads[T, U](work: Callable[[T], U], items: Iterable[T], voxels: int = 1) -> Iterator[U]:
     """`map` on as many threads as PyTorch may use, and fewer if an item has so many `voxels`."""
     threads = min(torch.get_num_threads(), 8, max(2, 2**27 // voxels))
     with ThreadPoolExecutor(threads) as pool:
@@ -118,7 +116,7 @@ def in_threads(work: Callable[[T], U], items: Iterable[T], voxels: int = 1) -> I
             yield pending.popleft().result()
 
 
-def progress(items: Iterable[T], title: str, total: int) -> Iterable[T]:
+def progress[T](items: Iterable[T], title: str, total: int) -> Iterable[T]:
     return tqdm(items, title, total, leave=False, unit="case", delay=1)
 
 

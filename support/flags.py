@@ -16,7 +16,6 @@ from typing import (
     Any,
     Literal,
     NoReturn,
-    TypeVar,
     Union,
     get_args,
     get_origin,
@@ -75,9 +74,6 @@ class Settings:
     unsettled = frozenset[str]()  # and of those that support/fit.py is yet to take from the data
 
 
-Config = TypeVar("Config", bound=Settings)
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
@@ -134,7 +130,7 @@ def _comments(kind: type) -> dict[str, tuple[str, str]]:
     return found
 
 
-def parse(
+def parse[Config: Settings](
     kind: type[Config], preset: Callable[[Config], dict[str, Any]], argv: Sequence[str] | None
 ) -> Config:
     """The dataclass's defaults, then the preset's values, then the flags."""

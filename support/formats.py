@@ -117,7 +117,7 @@ class Geometry:
         return np.flip(stored, self.flips).transpose(self.order)
 
     def turn_back(self, arranged: np.ndarray) -> np.ndarray:
-        return np.flip(arranged.transpose(np.argsort(self.order)), self.flips)
+        return np.flip(arranged.transpose(np.argsort(self.order).tolist()), self.flips)
 
 
 def measure(path: Path, dataset: str = "image") -> Geometry:

@@ -191,7 +191,7 @@ def _sharpen(pixels: np.ndarray, path: Path) -> Mask:
     if level.max() < MAX_CLASSES or (slopes <= 16).sum() > 0.005 * len(bright):
         raise _ambiguous(path)
     raw = np.where(from_paint < level, _pack(paint), 0).astype(np.int32)
-    return Mask(path, raw[None], [], blurred=(slopes <= 40).sum() >= 3)
+    return Mask(path, raw[None], [], blurred=int((slopes <= 40).sum()) >= 3)
 
 
 def _ambiguous(path: Path) -> InputError:
@@ -303,7 +303,7 @@ def refuse_doubts(legend: Legend, masks: Sequence[Mask], ask_about_slices: bool)
             raise _ambiguous(mask.path)
     volumes = [mask for mask in masks if len(mask.codes) > 2] if ask_about_slices else []
     drawn = [np.flatnonzero((m.codes != m.codes[:, :1, :1]).any(axis=(1, 2))) for m in volumes]
-    gaps = [gap for slices in drawn for gap in np.diff(slices)]
+    gaps = [gap for slices in drawn for gap in np.diff(slices).tolist()]
     if len(gaps) >= 3 and gaps.count(1) < 0.2 * len(gaps):
         raise InputError(
             f"The masks in {masks[0].path.parent} have blank slices between drawn ones throughout. "

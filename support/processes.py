@@ -7,13 +7,11 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from support.device import keep_freed_memory
-
-T = TypeVar("T")
 
 
 @functools.cache
@@ -35,7 +33,7 @@ def _start_worker() -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def in_processes(work: Callable[..., T], jobs: Sequence[tuple[Any, ...]]) -> list[T]:
+def in_processes[T](work: Callable[..., T], jobs: Sequence[tuple[Any, ...]]) -> list[T]:
     """`work(*job)` for each job, on as many cores as PyTorch may use."""
     count = min(torch.get_num_threads(), 8)  # each holds about 280 MB
     if count == 1:

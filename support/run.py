@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import filelock
 import numpy as np
@@ -30,8 +30,6 @@ from support.scoring import average, evaluate, segment, validate
 from support.weights import Start
 
 HELD = ("val", "test")
-T = TypeVar("T")
-Net = TypeVar("Net", bound=nn.Module)
 
 
 @contextmanager
@@ -139,7 +137,7 @@ class Run:
 
     # What a method calls ---------------------------------------------------------------------
 
-    def place(self, net: Net) -> Net:
+    def place[Net: nn.Module](self, net: Net) -> Net:
         """Make a network ready to train on this run's device."""
         return place(net, self.device, self.bfloat16)
 
@@ -173,7 +171,7 @@ class Run:
                 odds = torch.where(marked, least / share, (1 - least) / (1 - share))
         return Batches(images, joined, self.flips, self.cfg.rotate, self.cfg.zoom, odds)
 
-    def once(self, key: str, compute: Callable[..., T], *arguments: Any) -> T:
+    def once[T](self, key: str, compute: Callable[..., T], *arguments: Any) -> T:
         """`compute(*arguments)`, or what that gave before the run was interrupted."""
         if key not in self.state["once"]:
             self._seed(key)
@@ -280,7 +278,7 @@ class Run:
         rows = {s: evaluate(net, unseen(self.scans[s]), self.encoding, False) for s in HELD}
         return {split: average(rows[split])["dice"] for split in rows if rows[split]}
 
-    def for_scoring(self, net: Net) -> Net:
+    def for_scoring[Net: nn.Module](self, net: Net) -> Net:
         """A float32 copy, so that --predict gives the very masks that were scored."""
         return place(copy.deepcopy(net), self.device, bfloat16=False).eval()
 
@@ -328,7 +326,7 @@ class Run:
         files.write_csv(self.out / "log.csv", self.state["log"], may_wait=True)
         self.saved_at, self.unsaved = time.monotonic(), 0
 
-    def _judged(self, net: Net, split: str) -> Net:
+    def _judged[Net: nn.Module](self, net: Net, split: str) -> Net:
         """The network as it was before it saw that split."""
         net = self.for_scoring(net)
         if self.ledger.released(self.loaded[split]).cases:

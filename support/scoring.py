@@ -5,7 +5,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ from support.masks import Legend, read_mask
 from support.scans import Encoding, Scans, has_foreground
 from support.windows import Windows
 
-T = TypeVar("T")
 Row = dict[str, Any]
 COLUMNS = {
     "dice": "Dice %",
@@ -106,7 +105,7 @@ def blended(parts: Iterable[Tensor], sigma: float) -> Iterator[Tensor]:
             yield torch.tensordot(weights, torch.stack([*near]), 1)[None]
 
 
-def segment(
+def segment[T](
     net: Callable[[Tensor], Tensor],
     encoding: Encoding,
     cases: Iterable[tuple[T, Tensor, Windows, Sequence[int]]],
