@@ -15,7 +15,8 @@ WINDOW = 192  # the side of a window, where a slice is larger than WHOLE
 WHOLE = 256**2  # pixels
 BLEND = 1.5  # slices: the widest sigma of --blend
 MEMORY = 2**28  # pixels in all slices. Colour, and the windows' overlap, take it to 2 GB or so
-WORK = 400e6  # pixels in all batches of SADT's stage 2: under ten minutes on 2 cores
+WORK = 360e6  # pixels in all batches of SADT's stage 2: under ten minutes on 2 cores
+OVERHEAD = 3000  # for each image, the pixels that take as long as the optimizer does
 
 
 def thickness(mask: Mask, listed: Sequence[int] | None) -> float:
@@ -80,6 +81,7 @@ def _sides(sixteens: np.ndarray) -> tuple[int, int]:
 
 
 def steps(cfg: Any, teachers: bool) -> int:
-    """As many as take the same time at any size. With no teachers, a step takes under half."""
-    pixels = cfg.batch * max(math.prod(cfg.crop or cfg.size), 96**2)
-    return 100 * math.ceil(WORK / pixels * (1 if teachers else 2.5) / 100)
+    """As many as take the same time at any size. With no teachers, a step is cheaper."""
+    pixels = cfg.batch * (math.prod(cfg.crop or cfg.size) + OVERHEAD)
+    cost = 1 if teachers else 0.45 if cfg.pretrain_on == "labelled" else 0.7
+    return 100 * math.ceil(WORK / (pixels * cost) / 100)

@@ -80,9 +80,10 @@ def test_the_blend_is_narrow_enough_to_keep_the_shallowest_class(slices, mm):
 
 
 def test_the_steps_fill_the_same_time():
-    small, large = (config(sadt, "--data", "own", "--size", n) for n in (128, 256))
+    small, large = (config(sadt, "--data", "own", "--size", n) for n in (128, 272))
     assert fit.steps(small, True) == pytest.approx(4 * fit.steps(large, True), rel=0.2)
-    assert fit.steps(small, False) > 2 * fit.steps(small, True)
+    alone = config(sadt, "--data", "own", "--size", 128, "--method", "supervised")
+    assert fit.steps(alone, False) > fit.steps(small, False) > fit.steps(small, True)
 
 
 def volumes(spacings):
