@@ -21,7 +21,7 @@ BLANKS = {
     ],
     "dsal.py": ["deep_loss", "mean_dsc", "confidence", "confidence_threshold", "majority_vote"],
 }
-COPIED = ["*.py", "*.toml", "requirements.txt", "support/*.py", "docs/*.md", "docs/*.png"]
+COPIED = "*.py *.toml .python-version requirements.txt support/*.py docs/*.md docs/*.png".split()
 
 
 def blanked(source: str, names: list[str]) -> str:
