@@ -257,8 +257,10 @@ class Batches:
         N = len(self.images)
         rows = torch.randperm(N, device=self.images.device).repeat(math.ceil(B / N))[:B]
         rows = rows if self.odds is None else self.odds.multinomial(B, replacement=True)
-        labels = None if self.labels is None else self.labels[rows]
-        return augment(self.images[rows], labels, self.flips, self.degrees, self.zoom)
+        return self.augment(self.images[rows], None if self.labels is None else self.labels[rows])
+
+    def augment(self, images: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        return augment(images, labels, self.flips, self.degrees, self.zoom)
 
 
 def scaled(size: tuple[int, int], scale: float) -> tuple[int, int]:

@@ -89,6 +89,7 @@ class Config(Settings):
     grow: bool = False  # images start small, and reach --size in stage 2's last quarter (ours)
     filter_per_class: bool = False  # an entropy threshold for each foreground class (ours)
     pool_regions: bool = False  # L_part pools X_in's and X_out's regions by kind of label (ours)
+    second_view: bool = False  # X_u is turned and zoomed after Teacher 1 has labelled it (ours)
     one_pair: bool = False  # L_sup and L_contra see two images of the batch, to save time (ours)
 
 
@@ -332,9 +333,10 @@ def self_train(cfg: Config, run: Run, student: Network, stage: str, T: int) -> N
         if beta_t := cfg.beta_0 * (1 - t / T):
             # Departure: Eq. 2 multiplies by M_filter, which would call a filtered pixel background.
             Y_kept = Y_hat.masked_fill(~filter_rule(probs, beta_t), IGNORE)
+        X_pq, Y_pq = run.labelled.augment(X_u, Y_kept) if cfg.second_view else (X_u, Y_kept)
         M_cut = cut_mask(X_l, cfg.box)
-        X = bidirectional(X_l, X_u, M_cut)  # Eq. 1: X_in, then X_out
-        Y = bidirectional(Y_l, Y_kept, M_cut)  # Eq. 2
+        X = bidirectional(X_l, X_pq, M_cut)  # Eq. 1: X_in, then X_out
+        Y = bidirectional(Y_l, Y_pq, M_cut)  # Eq. 2
         Xs = labelled_inputs("labelled+mix", X_l[some], M_cut) if cfg.lambda_sup else []
         Ys = labelled_inputs("labelled+mix", Y_l[some], M_cut) if cfg.lambda_sup else []
 

@@ -285,7 +285,9 @@ class Loop:
         self.X_l, self.X_u = torch.rand(2, 4, 1, 32, 32, device=device)
         self.Y_l = torch.randint(3, (4, 32, 32), device=device, dtype=torch.uint8)
         self.labelled = types.SimpleNamespace(
-            images=self.X_l, sample=lambda B: (self.X_l, self.Y_l)
+            images=self.X_l,
+            sample=lambda B: (self.X_l, self.Y_l),
+            augment=lambda X, Y: (X.flip(-1), Y.flip(-1)),
         )
         self.unlabelled = types.SimpleNamespace(sample=lambda B: (self.X_u, None))
 
@@ -313,6 +315,15 @@ def sadt_step(t=1, device=CPU, **settings):
     torch.manual_seed(1)
     sadt.self_train(cfg, loop, loop.student, "self-training", 10)
     return loop
+
+
+def test_sadt_second_view_moves_an_image_with_the_labels_of_its_first(monkeypatch):
+    pasted = []
+    monkeypatch.setattr(sadt, "bidirectional", lambda Z_l, Z_u, M_cut: pasted.append(Z_u) or Z_l)
+    Y_hat = torch.randint(3, (4, 32, 32), dtype=torch.uint8)
+    monkeypatch.setattr(sadt, "pseudo_labels", lambda *_: Y_hat)
+    loop = sadt_step(second_view=True, beta_0=0)
+    assert torch.equal(pasted[0], loop.X_u.flip(-1)) and torch.equal(pasted[1], Y_hat.flip(-1))
 
 
 def test_sadt_eq2_labels():

@@ -153,7 +153,10 @@ class Run:
 
     @functools.cached_property
     def unlabelled(self) -> Batches:
-        return self.batches(self.scans["unlabelled"].images, None)
+        images = self.scans["unlabelled"].images
+        if vars(self.cfg).get("second_view"):  # the teacher's view is then only flipped
+            return Batches(images, None, self.flips)
+        return self.batches(images, None)
 
     def trained_on(self) -> scans.Scans:
         """The split "labelled" and, after --hold-out, the spare cases."""
