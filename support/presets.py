@@ -35,6 +35,7 @@ def sadt(cfg: Any) -> dict[str, Any]:
             values |= dict(size=(224, 224), grow=True, steps=10_000)
         if name not in data.NAMED:
             values |= _folder(cfg, "steps") | dict(pretrain_steps=200, second_view=True)
+            values |= dict(zoom=0.1, jitter=0.1)  # so few steps cannot learn from stronger changes
             if "ratio" not in cfg.given or cfg.ratio == 1:  # else few labels are the point
                 values |= dict(hold_out=0.6)
     if cfg.method == "bcp":
