@@ -126,7 +126,7 @@ def summary(out: Path, examples: Sequence[Example]) -> None:
     """predictions.png and curves.png."""
     rows = [
         {
-            name[-22:] + " " * n: painted(image, masks[kind])
+            name[-16:] + " " * n: painted(image, masks[kind])
             for n, (name, image, *masks) in enumerate(examples)
         }
         for kind in (0, 1)

@@ -74,6 +74,8 @@ def dsal(cfg: Any) -> dict[str, Any]:
             values |= _folder(cfg)
         if (cfg.encoder if "encoder" in cfg.given else values.get("encoder")) == "imagenet":
             values |= dict(fold=True, norm="min-max")
+            if name not in data.NAMED:  # a person is waiting
+                values |= dict(steps=400, round_steps=100)
     # A flag for epochs overrides a preset's steps, which override the paper's epochs.
     for epochs, steps in ("epochs", "steps"), ("round_epochs", "round_steps"):
         if steps in values:
