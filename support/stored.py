@@ -22,7 +22,7 @@ FORMAT = 3  # config.json, results.json, checkpoint.pt and model.pt each carry i
 # defaults have changed since.
 MOVED = {
     "paper": "patch patches beta_0",
-    "fast": "patch patches",
+    "fast": "patch patches zoom jitter pretrain_steps steps round_steps norm",
     "demo": "patch patches beta_0 batch pretrain_steps steps dropout zoom jitter filter_per_class "
     "pool_regions one_pair lambda_sup lambda_d lambda_s views one_region grey batch_norm flips "
     "rotate lr loss dice_per_image query_empty optimizer ema width initial size round_steps",

@@ -17,8 +17,19 @@ import pytest
 import dsal
 import plots
 import sadt
-from support import formats
-from support.conftest import HERE, LEARNS, SHORT, folder, label, same_weights, scan, table, train
+from support import formats, identity, stored
+from support.conftest import (
+    HERE,
+    LEARNS,
+    SHORT,
+    config,
+    folder,
+    label,
+    same_weights,
+    scan,
+    table,
+    train,
+)
 
 RELEASES = {"7799cbe": "import run", "7d94cc5": "from support import run"}  # formats 1 and 2
 STOPPED = {
@@ -29,7 +40,7 @@ STOPPED = {
 }
 # Runs each command, and stops those that are marked at their seventh checkpoint.
 WRITER = """
-import itertools, json, sys
+import contextlib, itertools, json, sys
 import dsal, plots, sadt
 plots.summary = plots.sadt_step = plots.dsal_heads = plots.dsal_rounds = lambda *_: None
 save = run.Run.save
@@ -44,7 +55,12 @@ for script, stop, words in json.loads(sys.argv[1]):
         globals()[script].main(words)
     except SystemExit as error:
         assert error.code == 130, error.code
+run.Run.steps = lambda *_, **__: sys.exit(0)
+for script, words in json.loads(sys.argv[2]).items():  # with no flags, only config.json is written
+    with contextlib.suppress(SystemExit):
+        globals()[script].main([*words.split(), "--out", f"{script}-defaults"])
 """
+DEFAULTS = {"sadt": "--data own", "dsal": "--data labelling --oracle human --no-crf"}
 CAMPAIGN = [*SHORT[dsal], *"--data labelling --oracle human".split()]
 
 
@@ -80,7 +96,7 @@ def released(request, tmp_path_factory):
     jobs = [(*job, newer.sub("", " ".join(words)).split()) for *job, words in jobs]
     environment = os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-c", RELEASES[request.param] + WRITER, json.dumps(jobs)]
-    subprocess.run(command, cwd=home, env=environment, check=True)
+    subprocess.run([*command, json.dumps(DEFAULTS)], cwd=home, env=environment, check=True)
     return home.rename(home.with_suffix(".moved"))  # or a copy would be another campaign
 
 
@@ -102,6 +118,13 @@ def test_a_stopped_run_is_found_without_out():
     (out,) = Path("runs").glob("sadt-*")
     sadt.main([*SHORT[sadt], "--data", "own"])
     assert [*Path("runs").glob("sadt-*")] == [out] and (out / "results.json").exists()
+
+
+@pytest.mark.parametrize("script", [sadt, dsal])
+def test_a_folders_changed_defaults_do_not_make_it_another_run(script):
+    name = script.__name__
+    old, cfg = stored.load_config(Path(f"{name}-defaults")), config(script, *DEFAULTS[name].split())
+    assert identity.differences(old, cfg, name) == []
 
 
 def test_a_finished_run_is_reported_and_a_lost_option_is_named(capsys):
