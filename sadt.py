@@ -333,6 +333,7 @@ def self_train(cfg: Config, run: Run, student: Network, stage: str, T: int) -> N
         if beta_t := cfg.beta_0 * (1 - t / T):
             # Departure: Eq. 2 multiplies by M_filter, which would call a filtered pixel background.
             Y_kept = Y_hat.masked_fill(~filter_rule(probs, beta_t), IGNORE)
+        # Ours, and off in the paper: the student sees p and q from another side than Teacher 1 did.
         X_pq, Y_pq = run.labelled.augment(X_u, Y_kept) if cfg.second_view else (X_u, Y_kept)
         M_cut = cut_mask(X_l, cfg.box)
         X = bidirectional(X_l, X_pq, M_cut)  # Eq. 1: X_in, then X_out

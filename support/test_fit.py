@@ -83,6 +83,7 @@ def test_the_steps_fill_the_same_time():
     small, large = (config(sadt, "--data", "own", "--size", n) for n in (128, 272))
     assert fit.steps(small, True) == pytest.approx(4 * fit.steps(large, True), rel=0.2)
     alone = config(sadt, "--data", "own", "--size", 128, "--method", "supervised")
+    assert fit.steps(alone, False) > 2 * fit.steps(alone, True)
     assert fit.steps(alone, False) > fit.steps(small, False) > fit.steps(small, True)
 
 
