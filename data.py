@@ -259,6 +259,12 @@ class Batches:
         rows = rows if self.odds is None else self.odds.multinomial(B, replacement=True)
         return self.augment(self.images[rows], None if self.labels is None else self.labels[rows])
 
+    def favour(self, last: int, share: float) -> None:
+        """From now on, this share of the slices that are drawn are of the `last` ones."""
+        ones = torch.ones(len(self.images), device=self.images.device)
+        rest, these = (ones if self.odds is None else self.odds).tensor_split([-last])
+        self.odds = torch.cat([(1 - share) * rest / rest.sum(), share * these / these.sum()])
+
     def augment(self, images: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         return augment(images, labels, self.flips, self.degrees, self.zoom)
 

@@ -102,6 +102,9 @@ class Config(Settings):
     # Baselines, and what the short presets add to the paper:
     strategy: Strategy = "dsal"  # what chooses the queries; full has every label from the start
     query_empty: bool = False  # query no-detections first, if no labelled case is empty (ours)
+    shortlist: Positive = 1  # a labeller's cases are spread over so many times as many (ours)
+    weak_views: bool = False  # a pseudo-label comes from the mean over the flips (ours)
+    weak_share: Share = 0.0  # of a batch, that is pseudo-labelled; 0: as it comes (ours)
     smooth_heads: bool = False  # enlarge heads l and m bilinearly, not in blocks (ours)
     dice_per_image: bool = False  # so a small lesion weighs as much as a large one (ours)
     steps: Count | None = None  # steps on L_0, in place of --epochs (ours)
@@ -171,9 +174,10 @@ def select(cfg: Config, scores: dict[str, dict[str, Any]], empty_first: bool) ->
     if empty_first:
         ranked.sort(key=lambda name: name in detected)
     t_conf = confidence_threshold(list(detected.values()) or [0], cfg.bins)
-    certain = [name for name in reversed(ranked[cfg.k_strong :]) if name in detected]
+    K_strong, K_weak = cfg.shortlist * cfg.k_strong, cfg.shortlist * cfg.k_weak  # the paper's is 1
+    certain = [name for name in reversed(ranked[K_strong:]) if name in detected]
     weak = [name for name in certain if detected[name] >= t_conf]  # Eq. 4
-    return dict(strong=ranked[: cfg.k_strong], weak=weak[: cfg.k_weak], t_conf=t_conf)
+    return dict(strong=ranked[:K_strong], weak=weak[:K_weak], t_conf=t_conf)
 
 
 # Eq. 5-7: the weak labeller, an ensemble of dense CRFs -------------------------------------------
@@ -264,9 +268,10 @@ def search_crfs(cfg: Config, images: np.ndarray, P: np.ndarray, truth: np.ndarra
 
 
 @torch.no_grad()
-def crf_inputs(net: Net, images: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Some slices, and their P."""
-    P = torch.cat([net(x).softmax(dim=1).cpu() for x in images.split(8)])
+def crf_inputs(net: Net, images: Tensor, views: str = "none") -> tuple[np.ndarray, np.ndarray]:
+    """Some slices, and their P. With `views` (ours) it is better than the network's own."""
+    parts = (data.over_views(lambda v: net(v).softmax(dim=1), x, views) for x in images.split(8))
+    P = torch.cat([part.cpu() for part in parts])
     return images.cpu().numpy(), P.numpy()
 
 
@@ -281,16 +286,18 @@ def fit_weak_labeller(cfg: Config, net: DSUNet, val: Scans) -> list[CRF]:
     return search_crfs(cfg, *crf_inputs(net, val.of(names)[some]), truth[some])
 
 
-def weak_labels(net: Net, pool: Scans, names: Sequence[str], crfs: Sequence[CRF]) -> Labels:
+def weak_labels(
+    net: Net, pool: Scans, names: Sequence[str], crfs: Sequence[CRF], views: str = "none"
+) -> Labels:
     """Pseudo-labels (D, H, W): the CRFs' vote or, with no CRFs, the network's own mask."""
 
     def label(x: Tensor) -> Tensor:
-        images, P = crf_inputs(net, x)
+        images, P = crf_inputs(net, x, views)
         mask = majority_vote(opinions(images, P, crfs)) if crfs else P.argmax(axis=1)
         return torch.from_numpy(mask).byte()
 
-    labels = {name: torch.cat([label(x) for x in pool.of([name]).split(32)]) for name in names}
-    return {name: mask for name, mask in labels.items() if mask.any()}  # a CRF can erase a lesion
+    labels = each_case(label, pool, names)
+    return {name: mask.clone() for name, mask in labels if mask.any()}  # a CRF can erase a lesion
 
 
 # Algorithm 1 -------------------------------------------------------------------------------------
@@ -347,6 +354,8 @@ def query(cfg: Config, net: Net, oracle: Oracle) -> Query:
         return baseline_query(cfg, net, oracle.pool, oracle.unlabelled())
     scores = survey(net, oracle.pool, oracle.unlabelled())
     chosen = select(cfg, scores, cfg.query_empty and oracle.all_have_foreground())
+    if cfg.shortlist > 1:
+        chosen |= from_shortlists(cfg, net, oracle.pool, chosen["strong"], chosen["weak"])
     return chosen | {"scores": oracle.graded(scores)}
 
 
@@ -368,8 +377,9 @@ def active_learning(cfg: Config, run: Run, net: Net, oracle: Oracle) -> None:
         crfs = []
         if weak and uses_crf(cfg):
             crfs = run.once("CRF search", fit_weak_labeller, cfg, net, run.scans["val"])
-        pseudo = run.once(f"weak labels {t}", weak_labels, net, oracle.pool, weak, crfs)
-        train(cfg, run, net, t, oracle.training_set(pseudo))
+        views = run.flips if cfg.weak_views else "none"
+        pseudo = run.once(f"weak labels {t}", weak_labels, net, oracle.pool, weak, crfs, views)
+        train(cfg, run, net, t, oracle.training_set(pseudo, cfg.weak_share))
         oracle.record(t, net, chosen, pseudo)
 
 
@@ -388,6 +398,20 @@ def spread(features: Tensor, k: int) -> list[int]:
         nearest = torch.cdist(f, centres).argmin(dim=1, keepdim=True)
         centres = centres.scatter_reduce(0, nearest.expand_as(f), f, "mean", include_self=False)
     return sorted(optimize.linear_sum_assignment(torch.cdist(centres, f))[1].tolist())
+
+
+def from_shortlists(
+    cfg: Config, net: DSUNet, pool: Scans, strong: list[str], weak: list[str]
+) -> Query:
+    """Queries that the encoder finds unlike each other, and pseudo-labels by lot.
+
+    The very least certain cases are often alike, and the very surest have little to teach.
+    """
+    if len(strong) > cfg.k_strong:
+        deepest = each_case(lambda x: net.trunk.encode(x)[-1].float(), pool, strong)
+        features = torch.stack([maps.mean(dim=(0, 2, 3)) for _, maps in deepest])
+        strong = [strong[n] for n in spread(features, cfg.k_strong)]
+    return dict(strong=strong, weak=[weak[n] for n in torch.randperm(len(weak))[: cfg.k_weak]])
 
 
 # The baselines -----------------------------------------------------------------------------------

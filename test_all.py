@@ -661,6 +661,30 @@ def test_dsal_selection_and_the_missed_lesion():
     assert (chosen["strong"], chosen["weak"]) == (["a", "b"], ["e", "d"])
     assert dsal.select(cfg, scores, empty_first=True)["strong"] == ["miss", "a"]
     assert dsal.select(dataclasses.replace(cfg, bins=1), scores, False)["weak"] == ["c", "e", "d"]
+    chosen = dsal.select(dataclasses.replace(cfg, shortlist=2), scores, False)
+    assert (chosen["strong"], chosen["weak"]) == (["a", "b", "d", "e"], [])
+
+
+def test_dsal_shortlists_give_unlike_queries_and_pseudo_labels_by_lot():
+    looks = dict(a=(9, 1), b=(9, 0), c=(9, -1), d=(0, 9))
+    pool = pool_of(**{name: torch.tensor(x).view(2, 1, 1) for name, x in looks.items()})
+    net = types.SimpleNamespace(trunk=types.SimpleNamespace(encode=lambda x: [x]))
+    cfg = dsal.Config(k_strong=2, k_weak=3)
+    draws = [dsal.from_shortlists(cfg, net, pool, [*looks], [*"uvwxyz"]) for _ in range(20)]
+    assert all(draw["strong"] == ["b", "d"] and len({*draw["weak"]}) == 3 for draw in draws)
+    assert {name for draw in draws for name in draw["weak"]} == {*"uvwxyz"}
+    assert dsal.from_shortlists(cfg, net, pool, ["c"], []) == dict(strong=["c"], weak=[])
+
+
+def test_dsal_weak_views_outvote_what_only_one_view_sees():
+    def net(x):  # the image itself, and a speck that stays in one corner however it is turned
+        found = x.clone()
+        found[..., 0, 0] = 1
+        return 9 * torch.cat([1 - found, found], dim=1)
+
+    pool = pool_of(a=torch.tensor([[[0.0, 0, 0], [0, 1, 1], [0, 0, 0]]]))
+    assert dsal.weak_labels(net, pool, ["a"], [])["a"].sum() == 3
+    assert torch.equal(dsal.weak_labels(net, pool, ["a"], [], "all")["a"], pool.images[0].byte())
 
 
 SOME_CRF = dict(

@@ -187,8 +187,8 @@ class Trunk(nn.Module):
             self.up.append(block(skip + (below if light else w), w, 0.0, batch_norm, slope))
             below = w
 
-    def forward(self, image: Tensor) -> list[Tensor]:
-        """The decoder's maps at a quarter, a half and the whole of the size that it works at."""
+    def encode(self, image: Tensor) -> list[Tensor]:
+        """The five maps on the way down."""
         image = image.to(torch.bfloat16 if self.use_bfloat16 else torch.float32)
         # With one channel both layouts look alike to `to`, which would then skip the change.
         x = F.pixel_unshuffle(image, self.side).clone(memory_format=self.layout)
@@ -199,7 +199,13 @@ class Trunk(nn.Module):
                 skips.append(x)
             for x in self.convnext(image) if self.convnext else ():  # these differ widely in scale
                 skips.append(F.layer_norm(x.movedim(1, -1), x.shape[1:2]).movedim(-1, 1))
-            maps = [skips.pop()]
+        return skips
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        """The decoder's maps at a quarter, a half and the whole of the size that it works at."""
+        skips = self.encode(image)
+        maps = [skips.pop()]
+        with self.precision(image):
             for enlarge, up in zip(self.enlarge, self.up, strict=True):
                 skip, larger = skips.pop(), enlarge(maps[-1])
                 if larger.shape[2:] != skip.shape[2:]:  # an odd side was rounded up on the way down

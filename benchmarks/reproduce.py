@@ -20,7 +20,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, get_args
@@ -38,6 +38,7 @@ import plots  # noqa: E402
 import sadt  # noqa: E402
 from support import presets, scans, scoring  # noqa: E402
 from support.flags import parse  # noqa: E402
+from support.identity import settings_of  # noqa: E402
 from support.stored import load_model  # noqa: E402
 
 SCORES, PAGE = ROOT / "benchmarks/scores", ROOT / "docs/results.md"
@@ -95,6 +96,17 @@ VARIANTS = {
     "confidence": ("No CRFs (Table IV)", "--no-crf"),
     "blocks": ("The paper's heads, in blocks", "--no-smooth-heads"),
 }
+# With the pretrained encoder: flags, and the labels to show. Each seed has its own splits.
+SAVING = {
+    "isic": ("--data isic2017 --preset fast --encoder imagenet", (40, 120, 140, 240)),
+    "kvasir": ("--data datasets/kvasir --initial 20", (20, 60, 120)),
+}
+SAVERS = {
+    "random": ("Random queries", "--strategy random"),
+    "dsal": ("DSAL", ""),
+    "strong": ("DSAL, `--k-weak 0`", "--k-weak 0"),
+    "full": ("Every label", "--strategy full --steps 4000 --rounds 0"),
+}
 
 
 def experiments() -> Iterator[tuple[str, str, int]]:
@@ -122,10 +134,14 @@ def experiments() -> Iterator[tuple[str, str, int]]:
     for name, (_, flags) in (STRATEGIES | VARIANTS).items():
         seeds = {"dsal": 3, "random": 3, "entropy": 3}.get(name, 1)
         yield f"active-{name}", f"{ACTIVE} {flags}", seeds
+    for source, (common, _) in SAVING.items():
+        for name, (_, flags) in SAVERS.items():
+            yield f"saving-{source}-{name}", f"dsal.py {common} --rounds 10 {flags}", 3
 
 
 RUNS = {
     f"{name}-{seed}": f"{command} --seed {seed}"
+    + f" --split-seed {seed}" * name.startswith("saving")
     for name, command, seeds in experiments()
     for seed in range(seeds)
 }
@@ -139,7 +155,7 @@ def settings(command: str) -> dict[str, Any]:
     cfg = parse(
         script.Config, getattr(presets, script.__name__), command[command.index("--") :].split()
     )
-    return json.loads(json.dumps({k: v for k, v in asdict(cfg).items() if k != "compile"}))
+    return {k: v for k, v in settings_of(cfg).items() if k not in ("compile", *cfg.unsettled)}
 
 
 def stored(name: str) -> dict[str, Any] | None:
@@ -343,6 +359,23 @@ def active(found: Scores, group: dict[str, tuple[str, str]]) -> Table:
         yield [title + f": `{flags}`" * (name in VARIANTS), seeds(runs), *scores, spent(runs)]
 
 
+def saving(found: Scores, source: str) -> Table:
+    curves = {name: by_round(found[f"saving-{source}-{name}"], "dice") for name in SAVERS}
+    shown, random = SAVING[source][1], curves["random"]
+    goal = np.mean(random[shown[-1]] or np.inf)
+    columns = [*(f"{n} labels" for n in shown), "Mean of rounds 1-10", "Labels to match random"]
+    yield ["", "Seeds", *columns, "Minutes"]
+    for name, (title, _) in SAVERS.items():
+        runs, curve = found[f"saving-{source}-{name}"], curves[name]
+        if name == "full":
+            scores = [*[""] * (len(shown) - 1), of(runs, "test"), "", ""]
+        else:
+            means = [float(np.mean([row["dice"] for row in one["rounds"][1:]])) for one in runs]
+            enough = [str(n) for n, dice in curve.items() if np.mean(dice or 0) >= goal]
+            scores = [*(cell(curve[n]) for n in shown), cell(means), "".join(enough[:1])]
+        yield [title, seeds(runs), *scores, spent(runs)]
+
+
 def criterion(found: Scores) -> Table:
     rounds = {1: 60, 3: 100, 5: 140, 10: 240}  # and the labels at their ends
     yield ["Round", *map(str, rounds)]
@@ -369,6 +402,7 @@ def page(found: Scores) -> str:
         "recipe": recipe(found),
         "active": active(found, STRATEGIES | VARIANTS),
         "criterion": criterion(found),
+        **{f"saving-{source}": saving(found, source) for source in SAVING},
     }
 
     def write(match: re.Match[str]) -> str:
@@ -383,6 +417,14 @@ def page(found: Scores) -> str:
 def draw(found: Scores) -> None:
     if pairs(found):
         plots.boxes(ROOT / "docs/boxes.png", pairs(found), [scoring.COLUMNS[key] for key in FOUR])
+    for source in SAVING:
+        curves = {
+            title.replace("`", ""): [one["rounds"] for one in runs]
+            for name, (title, _) in SAVERS.items()
+            if name != "full" and (runs := found[f"saving-{source}-{name}"])
+        }
+        if curves:
+            plots.label_curves(ROOT / f"docs/saving-{source}.png", curves)
 
 
 def main(argv: list[str] | None = None) -> None:

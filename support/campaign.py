@@ -22,7 +22,7 @@ from support.files import Case, InputError
 from support.masks import Legend
 from support.oracle import Oracle
 from support.run import Run
-from support.scoring import evaluate, segment
+from support.scoring import Row, average, evaluate, segment
 
 FIRST = 20  # masks to start with, unless --initial says otherwise
 WORTH = 2  # points of Dice that the last third of the masks must be able to have gained
@@ -121,6 +121,7 @@ class Person(Oracle):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.reserve = [name for name in run.config.get("reserve", ()) if name in self.pool.cases]
+        self.scored: dict[int, list[Row]] = {}  # each round's model, on today's validation
         self.sums = {
             name: zlib.crc32(labels.cpu().contiguous().numpy().data)
             for name, labels in (run.scans["labelled"].labels | self._masks).items()
@@ -207,16 +208,28 @@ class Person(Oracle):
     def _model_of(self, t: int) -> Path:
         return self.run.out / "rounds" / f"{t}.pt"
 
-    def gain(self, net: nn.Module) -> dict[str, Any] | None:
+    def record(
+        self, t: int, net: nn.Module, query: dict[str, Any], masks: dict[str, Tensor]
+    ) -> None:
+        """Dice by round would mislead if each round had other cases, so all get today's."""
+        super().record(t, net, query, masks)
+        if t == self.last:
+            val = self.run.ledger.new(self.run.scans["val"])
+            for row in (row for row in self.rounds if self._model_of(row["round"]).exists()):
+                model = stored.load_model(self._model_of(row["round"]), self.run.device)[0]
+                self.scored[row["round"]] = evaluate(model, val, self.run.encoding, full=False)
+                row["val_dice"] = average(self.scored[row["round"]]).get("dice")
+            files.write_csv(self.run.out / "rounds.csv", self.rounds, may_wait=True)
+
+    def gain(self) -> dict[str, Any] | None:
         """What the last third or more of the masks gained, case by case on today's validation."""
-        now, val = self.rounds[-1], self.run.ledger.new(self.run.scans["val"])
+        now = self.rounds[-1]
         earlier = [row for row in self.rounds if 3 * row["labelled"] <= 2 * now["labelled"]]
-        if not (earlier and self._model_of(earlier[-1]["round"]).exists()):
+        if not (earlier and earlier[-1]["round"] in self.scored):
             return None
-        then = stored.load_model(self._model_of(earlier[-1]["round"]), self.run.device)[0]
         dice: list[dict[str, list[float]]] = [defaultdict(list), defaultdict(list)]
-        for by_case, model in zip(dice, (then, self.run.for_scoring(net)), strict=True):
-            for row in evaluate(model, val, self.run.encoding, full=False):
+        for by_case, one in zip(dice, (earlier[-1], now), strict=True):
+            for row in self.scored[one["round"]]:
                 by_case[row["case"]].append(row["dice"])
         names = {*dice[0], *dice[1]}  # an empty mask that is predicted so has no row
         gains = [np.mean(dice[1][n] or 100) - np.mean(dice[0][n] or 100) for n in sorted(names)]
@@ -228,7 +241,7 @@ class Person(Oracle):
         return found | {"cases": len(gains), "since": earlier[-1]["labelled"]}
 
     def finish(self, net: nn.Module, **extra: Any) -> None:
-        super().finish(net, gain=(gain := self.gain(net)), **extra)
+        super().finish(net, gain=(gain := self.gain()), **extra)
         if gain:
             print(
                 f"\nFrom {gain['since']} labels to {self.slices()}, Dice changed by "

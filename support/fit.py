@@ -10,7 +10,6 @@ from support.formats import Geometry
 from support.masks import REST, Mask
 
 THICK = 8  # pixels across that a structure should keep
-SIDE = 176  # of an image whose structures are large
 WINDOW = 192  # the side of a window, where a slice is larger than WHOLE
 WHOLE = 256**2  # pixels
 BLEND = 1.5  # slices: the widest sigma of --blend
@@ -52,8 +51,11 @@ def _thinnest(
     return float(min(widths, default=math.inf))
 
 
-def size(grids: Sequence[Geometry], thicknesses: Sequence[float]) -> tuple[int, int]:
-    """Of a typical slice: no larger than it is, nor than its thinnest structure needs."""
+def size(grids: Sequence[Geometry], thicknesses: Sequence[float], least: int) -> tuple[int, int]:
+    """Of a typical slice: no larger than it is, nor than its thinnest structure needs.
+
+    `least` is the side of one whose structures are large.
+    """
     shape = np.median([grid.shape[1:] for grid in grids], axis=0)
     side = math.sqrt(shape.prod())
     if fields := [grid.field for grid in grids if grid.field]:
@@ -61,7 +63,7 @@ def size(grids: Sequence[Geometry], thicknesses: Sequence[float]) -> tuple[int, 
     thinnest = np.median([one for one in thicknesses if one < math.inf] or [1.0])
     room = math.sqrt(MEMORY / sum(grid.shape[0] for grid in grids))
     # A small image is doubled, since the network halves it at once.
-    wanted = max(min(THICK / thinnest, side, room), min(SIDE, 2 * side))
+    wanted = max(min(THICK / thinnest, side, room), min(least, 2 * side))
     return _sides(np.rint(shape * wanted / math.sqrt(shape.prod()) / 16))
 
 

@@ -47,13 +47,19 @@ class Oracle:
     def all_have_foreground(self) -> bool:
         return all(map(has_foreground, self._paid_for()))
 
-    def training_set(self, pseudo: dict[str, Tensor]) -> Batches:
-        """L_0 without its validation cases, the answers so far, and these pseudo-labels."""
+    def training_set(self, pseudo: dict[str, Tensor], share: float = 0.0) -> Batches:
+        """L_0 without its validation cases, the answers so far, and these pseudo-labels.
+
+        With a `share`, that much of a batch is pseudo-labelled, however many those are.
+        """
         start = self.run.scans["labelled"]
         extra = {n: y for n, y in (self.labels | pseudo).items() if n in self.pool.cases}
         self.run.ledger.saw(self.pool.cases[name] for name in extra)
         labels = [*start.labels.values(), *(y.to(self.run.device) for y in extra.values())]
-        return self.run.batches(torch.cat([start.images, self.pool.of(extra)]), labels)
+        batches = self.run.batches(torch.cat([start.images, self.pool.of(extra)]), labels)
+        if share and (weak := sum(len(extra[name]) for name in pseudo if name in extra)):
+            batches.favour(weak, share)
+        return batches
 
     def ask(self, t: int, query: dict[str, Any], net: nn.Module) -> bool:
         """Have round t's "strong" cases labelled. False if that is still to be done."""
@@ -76,10 +82,11 @@ class Oracle:
         }
 
     def record(
-        self, t: int, net: nn.Module, query: dict[str, Any], pseudo: dict[str, Tensor]
+        self, t: int, net: nn.Module, query: dict[str, Any], masks: dict[str, Tensor]
     ) -> None:
-        """Score round t, and add it to rounds.csv."""
+        """Score round t, whose pseudo-labels were `masks`, and add it to rounds.csv."""
         dice = self.run.once(f"scores {t}", self._score, t, net)
+        pseudo = self._retire(t, masks)
         row = {"round": t, "labelled": self.slices(), "dice": dice.get("test")}
         row |= {"val_dice": dice.get("val"), "pseudo_labelled": len(pseudo)}
         for name, key in {"train": "round", "query": "query", "label": "weak labels"}.items():
@@ -92,13 +99,20 @@ class Oracle:
             row |= _worth_of_mean_dsc(scores, query["strong"])
             if pseudo and "pool_dice" in row:
                 before = [scores[name]["true_dice"] for name in pseudo]
-                after = [
-                    self._true_dice(name, mask.numpy()) or 0.0 for name, mask in pseudo.items()
-                ]
                 row["pseudo_dice_before_crf"] = 100 * statistics.fmean(before)
-                row["pseudo_dice_after_crf"] = 100 * statistics.fmean(after)
+                row["pseudo_dice_after_crf"] = 100 * statistics.fmean(pseudo.values())
         self.rounds.append(row)
         files.write_csv(self.run.out / "rounds.csv", self.rounds, may_wait=True)
+
+    def _retire(self, t: int, masks: dict[str, Tensor]) -> dict[str, float]:
+        """Each pseudo-label's true Dice, which takes its place in the checkpoint."""
+        once = self.run.state["once"]
+        if masks:
+            dice = {name: self._true_dice(name, y.numpy()) or 0.0 for name, y in masks.items()}
+            once |= {f"weak labels {t}": {}, f"weak Dice {t}": dice}
+        retired: dict[str, float] = once.get(f"weak Dice {t}", {})
+        self.run.ledger.saw(case for name, case in self.pool.cases.items() if name in retired)
+        return retired
 
     def finish(self, net: nn.Module, **extra: Any) -> None:
         self.run.finish(net, self.slices(), not self.waiting, rounds=self.rounds, **extra)

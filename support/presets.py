@@ -35,6 +35,7 @@ def sadt(cfg: Any) -> dict[str, Any]:
             values |= dict(size=(224, 224), grow=True, steps=10_000)
         if name not in data.NAMED:
             values |= _folder(cfg, "steps") | dict(pretrain_steps=200, second_view=True)
+            values |= dict(size=(176, 176))  # the least that support/fit.py gives a large image
             values |= dict(zoom=0.1, jitter=0.1)  # so few steps cannot learn from stronger changes
             if "ratio" not in cfg.given or cfg.ratio == 1:  # else few labels are the point
                 values |= dict(hold_out=0.6)
@@ -74,6 +75,9 @@ def dsal(cfg: Any) -> dict[str, Any]:
             values |= _folder(cfg)
         if (cfg.encoder if "encoder" in cfg.given else values.get("encoder")) == "imagenet":
             values |= dict(fold=True, norm="min-max")
+            if cfg.strategy == "dsal":
+                values |= dict(shortlist=4, k_weak=200, weak_from=1, weak_share=0.5)
+                values |= dict(weak_views=True, bins=1, crf=False)
             if name not in data.NAMED:  # a person is waiting
                 values |= dict(steps=400, round_steps=100)
     # A flag for epochs overrides a preset's steps, which override the paper's epochs.

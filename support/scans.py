@@ -270,7 +270,7 @@ def _fit_scale(
 
     measured = [*in_threads(measure, training[:24] if cfg.unsettled else [], voxels)]
     if "size" in cfg.unsettled:
-        cfg.size = fit.size([grids[name] for name in used], [one for one, _ in measured])
+        cfg.size = fit.size([grids[n] for n in used], [one for one, _ in measured], cfg.size[0])
     if "blend" in cfg.unsettled:
         cfg.blend = round(min((one for _, one in measured if one), default=0.0), 2)
     if "crop" in cfg.unsettled:

@@ -17,12 +17,13 @@ from support.files import InputError
 from support.masks import Legend
 from support.scans import Encoding
 
-FORMAT = 3  # config.json, results.json, checkpoint.pt and model.pt each carry it
+FORMAT = 4  # config.json, results.json, checkpoint.pt and model.pt each carry it
 # Format 1 did not record which settings a flag had given. Any might have been, but these, whose
 # defaults have changed since.
 MOVED = {
     "paper": "patch patches beta_0",
-    "fast": "patch patches zoom jitter pretrain_steps steps round_steps norm",
+    "fast": "patch patches zoom jitter pretrain_steps steps round_steps norm k_weak weak_from "
+    "bins crf size",
     "demo": "patch patches beta_0 batch pretrain_steps steps dropout zoom jitter filter_per_class "
     "pool_regions one_pair lambda_sup lambda_d lambda_s views one_region grey batch_norm flips "
     "rotate lr loss dice_per_image query_empty optimizer ema width initial size round_steps",

@@ -49,7 +49,7 @@ def test_thickness_is_that_of_the_thinnest_class_that_counts():
 @pytest.mark.parametrize(
     "shape, count, thickness, size, crop",
     [
-        ((1, 600, 600), 50, 0.2, (fit.SIDE,) * 2, None),  # large structures: shrunk, and seen whole
+        ((1, 600, 600), 50, 0.2, (176, 176), None),  # large structures: shrunk, and seen whole
         ((1, 640, 480), 20, 0.005, (640, 480), (fit.WINDOW,) * 2),  # thin ones: never shrunk
         ((1, 800, 800), 20, 0.02, (400, 400), (fit.WINDOW,) * 2),
         ((30, 48, 32), 200, 0.1, (96, 64), None),  # a small image is doubled
@@ -57,7 +57,7 @@ def test_thickness_is_that_of_the_thinnest_class_that_counts():
     ],
 )
 def test_the_size_keeps_what_is_thin(shape, count, thickness, size, crop):
-    assert fit.size([Geometry(shape)] * count, [thickness, np.inf]) == size
+    assert fit.size([Geometry(shape)] * count, [thickness, np.inf], 176) == size
     assert fit.crop(size, None) == crop
 
 

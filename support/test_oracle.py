@@ -68,11 +68,28 @@ def test_dsal_sees_only_the_labels_that_it_paid_for():
     once = torch.load("a/checkpoint.pt", weights_only=True)["once"]
     cases = json.loads(Path("a/config.json").read_text())["cases"]
     asked = once["query 1"]["strong"] + once["query 2"]["strong"]
-    assert set(once["weak labels 1"]) <= set(once["query 2"]["scores"])  # still in the pool
+    assert set(once["weak Dice 1"]) <= set(once["query 2"]["scores"])  # still in the pool
+    assert not once["weak labels 1"], "a round's masks leave the checkpoint with it"
     for name in {*cases["pool"], *cases["test"]} - set(asked):
         save(f"own/masks/{name}.png", 255 * scan(99)[1])
     assert train(dsal, "--data", "own", *WITH_CRF, out="b")["crfs"] == first["crfs"]
     assert same_weights("a", "b")
+
+
+def test_pseudo_labels_fill_their_share_of_a_batch_however_many_they_are(monkeypatch):
+    def spy(self, pseudo, *share):
+        found = batches(self, pseudo, *share)
+        if pseudo:
+            pseudo_labelled = self.pool.of(pseudo).flatten(1).float()
+            found.flips, found.degrees, found.zoom = "none", 0, 0
+            drawn = found.sample(1000)[0].flatten(1)
+            shares.append((torch.cdist(drawn, pseudo_labelled).amin(dim=1) < 0.5).float().mean())
+        return found
+
+    shares, batches = [], Oracle.training_set
+    monkeypatch.setattr(Oracle, "training_set", spy)
+    train(dsal, "--data", folder(24, 0), *LEARNS[dsal], "--weak-share", 0.8)
+    assert shares == pytest.approx([0.8, 0.8], abs=0.05)
 
 
 def test_rsna_protocol_stops_early():
@@ -199,9 +216,9 @@ def test_from_no_masks_validation_is_drawn_by_lot_and_never_trained_on(monkeypat
     folder(0, 60)
     asked, trained, batches = {"training": set(), "validation": set()}, set(), Oracle.training_set
 
-    def spy(self, pseudo):
+    def spy(self, pseudo, *share):
         trained.update(self.run.scans["labelled"].cases, self.labels, pseudo)
-        return batches(self, pseudo)
+        return batches(self, pseudo, *share)
 
     monkeypatch.setattr(Oracle, "training_set", spy)
     words = [
@@ -233,6 +250,8 @@ def test_from_no_masks_validation_is_drawn_by_lot_and_never_trained_on(monkeypat
     low, high = stats.ttest_1samp(gains, 0).confidence_interval(0.9)
     expected = dict(dice=np.mean(gains), low=low, high=high, cases=4, since=10)
     assert results["gain"] == pytest.approx(expected, abs=1e-3)
+    by_round = [float(row["val_dice"]) for row in table("out/rounds.csv")]
+    assert by_round[-1] - by_round[0] == pytest.approx(np.mean(gains), abs=1e-3)
     assert "From 10 labels to 20" in capsys.readouterr().out
 
 

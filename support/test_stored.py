@@ -31,7 +31,7 @@ from support.conftest import (
     train,
 )
 
-RELEASES = {"7799cbe": "import run", "7d94cc5": "from support import run"}  # formats 1 and 2
+RELEASES = ("7799cbe", "7d94cc5", "5efd23b")  # formats 1, 2 and 3
 STOPPED = {
     "sadt": (sadt, "--preset paper --no-largest-component"),
     "supervised": (sadt, "--method supervised"),
@@ -42,6 +42,7 @@ STOPPED = {
 WRITER = """
 import contextlib, itertools, json, sys
 import dsal, plots, sadt
+run = sys.modules[sadt.Run.__module__]
 plots.summary = plots.sadt_step = plots.dsal_heads = plots.dsal_rounds = lambda *_: None
 save = run.Run.save
 for script, stop, words in json.loads(sys.argv[1]):
@@ -92,10 +93,11 @@ def released(request, tmp_path_factory):
             (script.__name__, False, [*SHORT[script], *LEARNS[script], "--data", "own", *out])
         )
         jobs.append((script.__name__, False, ["--predict", "new.nii", *out]))
-    newer = re.compile("--encoder scratch|--hold-out 1")  # those releases had no choice
-    jobs = [(*job, newer.sub("", " ".join(words)).split()) for *job, words in jobs]
+    if request.param in RELEASES[:2]:
+        newer = re.compile("--encoder scratch|--hold-out 1")  # those releases had no choice
+        jobs = [(*job, newer.sub("", " ".join(words)).split()) for *job, words in jobs]
     environment = os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", RELEASES[request.param] + WRITER, json.dumps(jobs)]
+    command = [sys.executable, "-c", WRITER, json.dumps(jobs)]
     subprocess.run([*command, json.dumps(DEFAULTS)], cwd=home, env=environment, check=True)
     return home.rename(home.with_suffix(".moved"))  # or a copy would be another campaign
 
