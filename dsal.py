@@ -269,7 +269,7 @@ def search_crfs(cfg: Config, images: np.ndarray, P: np.ndarray, truth: np.ndarra
 
 @torch.no_grad()
 def crf_inputs(net: Net, images: Tensor, views: str = "none") -> tuple[np.ndarray, np.ndarray]:
-    """Some slices, and their P. With `views` (ours) it is better than the network's own."""
+    """Some slices, and their P. With `views` (ours), its mean over those flips."""
     parts = (data.over_views(lambda v: net(v).softmax(dim=1), x, views) for x in images.split(8))
     P = torch.cat([part.cpu() for part in parts])
     return images.cpu().numpy(), P.numpy()
@@ -411,7 +411,10 @@ def from_shortlists(
         deepest = each_case(lambda x: net.trunk.encode(x)[-1].float(), pool, strong)
         features = torch.stack([maps.mean(dim=(0, 2, 3)) for _, maps in deepest])
         strong = [strong[n] for n in spread(features, cfg.k_strong)]
-    return dict(strong=strong, weak=[weak[n] for n in torch.randperm(len(weak))[: cfg.k_weak]])
+    weak = [weak[n] for n in torch.randperm(len(weak))]
+    # K_weak here counts slices: a short round could not use so many whole volumes.
+    taken = np.cumsum([0, *(len(pool.of([name])) for name in weak)])
+    return dict(strong=strong, weak=weak[: np.searchsorted(taken, cfg.k_weak)])
 
 
 # The baselines -----------------------------------------------------------------------------------

@@ -670,10 +670,12 @@ def test_dsal_shortlists_give_unlike_queries_and_pseudo_labels_by_lot():
     pool = pool_of(**{name: torch.tensor(x).view(2, 1, 1) for name, x in looks.items()})
     net = types.SimpleNamespace(trunk=types.SimpleNamespace(encode=lambda x: [x]))
     cfg = dsal.Config(k_strong=2, k_weak=3)
-    draws = [dsal.from_shortlists(cfg, net, pool, [*looks], [*"uvwxyz"]) for _ in range(20)]
+    draws = [dsal.from_shortlists(cfg, net, pool, [*looks], [*looks]) for _ in range(20)]
     assert all(draw["strong"] == ["b", "d"] and len({*draw["weak"]}) == 3 for draw in draws)
-    assert {name for draw in draws for name in draw["weak"]} == {*"uvwxyz"}
+    assert {name for draw in draws for name in draw["weak"]} == {*looks}
     assert dsal.from_shortlists(cfg, net, pool, ["c"], []) == dict(strong=["c"], weak=[])
+    pool.rows = dict.fromkeys(looks, slice(2))  # volumes of two slices
+    assert len(dsal.from_shortlists(cfg, net, pool, [], [*looks])["weak"]) == 2
 
 
 def test_dsal_weak_views_outvote_what_only_one_view_sees():
