@@ -6,7 +6,8 @@
 
 A run's scores are kept in benchmarks/scores/NAME.json. It is skipped if they are there and its
 settings have not changed since, or if they name the earlier commit that they were measured at:
-delete such a file to measure again. A stopped run resumes. The data sets must lie in datasets/.
+delete such a file to measure again. A stopped run resumes. The data sets must lie in datasets/,
+and Kvasir-SEG as datasets/kvasir/images and masks.
 """
 
 import argparse
@@ -104,8 +105,7 @@ SAVING = {
 SAVERS = {
     "random": ("Random queries", "--strategy random"),
     "dsal": ("DSAL", ""),
-    "strong": ("DSAL, `--k-weak 0`", "--k-weak 0"),
-    "full": ("Every label", "--strategy full --steps 4000 --rounds 0"),
+    "full": ("All 1,600 labels", "--strategy full --steps 4000 --rounds 0"),
 }
 
 
@@ -136,7 +136,8 @@ def experiments() -> Iterator[tuple[str, str, int]]:
         yield f"active-{name}", f"{ACTIVE} {flags}", seeds
     for source, (common, _) in SAVING.items():
         for name, (_, flags) in SAVERS.items():
-            yield f"saving-{source}-{name}", f"dsal.py {common} --rounds 10 {flags}", 3
+            seeds = int(source == "isic") if name == "full" else 3
+            yield f"saving-{source}-{name}", f"dsal.py {common} --rounds 10 {flags}", seeds
 
 
 RUNS = {
@@ -365,7 +366,7 @@ def saving(found: Scores, source: str) -> Table:
     goal = np.mean(random[shown[-1]] or np.inf)
     columns = [*(f"{n} labels" for n in shown), "Mean of rounds 1-10", "Labels to match random"]
     yield ["", "Seeds", *columns, "Minutes"]
-    for name, (title, _) in SAVERS.items():
+    for name in (name for name in SAVERS if f"saving-{source}-{name}-0" in RUNS):
         runs, curve = found[f"saving-{source}-{name}"], curves[name]
         if name == "full":
             scores = [*[""] * (len(shown) - 1), of(runs, "test"), "", ""]
@@ -373,7 +374,7 @@ def saving(found: Scores, source: str) -> Table:
             means = [float(np.mean([row["dice"] for row in one["rounds"][1:]])) for one in runs]
             enough = [str(n) for n, dice in curve.items() if np.mean(dice or 0) >= goal]
             scores = [*(cell(curve[n]) for n in shown), cell(means), "".join(enough[:1])]
-        yield [title, seeds(runs), *scores, spent(runs)]
+        yield [SAVERS[name][0], seeds(runs), *scores, spent(runs)]
 
 
 def criterion(found: Scores) -> Table:
@@ -419,7 +420,7 @@ def draw(found: Scores) -> None:
         plots.boxes(ROOT / "docs/boxes.png", pairs(found), [scoring.COLUMNS[key] for key in FOUR])
     for source in SAVING:
         curves = {
-            title.replace("`", ""): [one["rounds"] for one in runs]
+            title: [one["rounds"] for one in runs]
             for name, (title, _) in SAVERS.items()
             if name != "full" and (runs := found[f"saving-{source}-{name}"])
         }

@@ -216,7 +216,7 @@ def test_a_failed_write_leaves_the_old_file_and_a_later_format_is_refused():
         raise OSError
     assert [path.read_text() for path in Path().iterdir()] == ["old"]
     torch.save({"format": stored.FORMAT + 1}, "model.pt")
-    assert "this version reads up to 3" in refusal(
+    assert f"this version reads up to {stored.FORMAT}" in refusal(
         sadt, "--predict", save("x.png", scan(0)[0]), "--out", "."
     )
 
