@@ -174,7 +174,8 @@ def select(cfg: Config, scores: dict[str, dict[str, Any]], empty_first: bool) ->
     if empty_first:
         ranked.sort(key=lambda name: name in detected)
     t_conf = confidence_threshold(list(detected.values()) or [0], cfg.bins)
-    K_strong, K_weak = cfg.shortlist * cfg.k_strong, cfg.shortlist * cfg.k_weak  # the paper's is 1
+    # Ours: a shortlist above the paper's 1 names too many cases, which `from_shortlists` then cuts.
+    K_strong, K_weak = cfg.shortlist * cfg.k_strong, cfg.shortlist * cfg.k_weak
     certain = [name for name in reversed(ranked[K_strong:]) if name in detected]
     weak = [name for name in certain if detected[name] >= t_conf]  # Eq. 4
     return dict(strong=ranked[:K_strong], weak=weak[:K_weak], t_conf=t_conf)
@@ -354,7 +355,7 @@ def query(cfg: Config, net: Net, oracle: Oracle) -> Query:
         return baseline_query(cfg, net, oracle.pool, oracle.unlabelled())
     scores = survey(net, oracle.pool, oracle.unlabelled())
     chosen = select(cfg, scores, cfg.query_empty and oracle.all_have_foreground())
-    if cfg.shortlist > 1:
+    if cfg.shortlist > 1:  # ours
         chosen |= from_shortlists(cfg, net, oracle.pool, chosen["strong"], chosen["weak"])
     return chosen | {"scores": oracle.graded(scores)}
 
@@ -377,7 +378,7 @@ def active_learning(cfg: Config, run: Run, net: Net, oracle: Oracle) -> None:
         crfs = []
         if weak and uses_crf(cfg):
             crfs = run.once("CRF search", fit_weak_labeller, cfg, net, run.scans["val"])
-        views = run.flips if cfg.weak_views else "none"
+        views = run.flips if cfg.weak_views else "none"  # ours, as is weak_share
         pseudo = run.once(f"weak labels {t}", weak_labels, net, oracle.pool, weak, crfs, views)
         train(cfg, run, net, t, oracle.training_set(pseudo, cfg.weak_share))
         oracle.record(t, net, chosen, pseudo)
@@ -413,7 +414,7 @@ def from_shortlists(
         strong = [strong[n] for n in spread(features, cfg.k_strong)]
     weak = [weak[n] for n in torch.randperm(len(weak))]
     # K_weak here counts slices: a short round could not use so many whole volumes.
-    taken = np.cumsum([0, *(len(pool.of([name])) for name in weak)])
+    taken = np.cumsum([0, *(len(pool.images[pool.rows[name]]) for name in weak)])
     return dict(strong=strong, weak=weak[: np.searchsorted(taken, cfg.k_weak)])
 
 

@@ -345,16 +345,20 @@ def by_round(runs: list[dict[str, Any]], key: str) -> dict[int, list[float]]:
     return values
 
 
+def over_rounds(runs: list[dict[str, Any]]) -> str:
+    """Of each seed's mean Dice after round 0."""
+    return cell([float(np.mean([row["dice"] for row in one["rounds"][1:]])) for one in runs])
+
+
 def active(found: Scores, group: dict[str, tuple[str, str]]) -> Table:
     columns = ["40 labels", "140", "240", "Mean of rounds 1-10", "Seconds a query"]
     yield ["", "Seeds", *columns, "Minutes"]
     for name, (title, flags) in group.items():
         runs = found[f"active-{name}"]
         curve, rounds = by_round(runs, "dice"), [one["rounds"][1:] for one in runs]
-        means = [float(np.mean([row["dice"] for row in rows])) for rows in rounds]
         seconds = [row["query_seconds"] for rows in rounds for row in rows]
         query = f"{np.mean(seconds):.0f}" if seconds else ""
-        scores = [*(cell(curve[n]) for n in (40, 140, 240)), cell(means), query]
+        scores = [*(cell(curve[n]) for n in (40, 140, 240)), over_rounds(runs), query]
         if name.endswith("full"):
             scores = ["", "", of(runs, "test"), "", ""]
         yield [title + f": `{flags}`" * (name in VARIANTS), seeds(runs), *scores, spent(runs)]
@@ -371,9 +375,8 @@ def saving(found: Scores, source: str) -> Table:
         if name == "full":
             scores = [*[""] * (len(shown) - 1), of(runs, "test"), "", ""]
         else:
-            means = [float(np.mean([row["dice"] for row in one["rounds"][1:]])) for one in runs]
             enough = [str(n) for n, dice in curve.items() if np.mean(dice or 0) >= goal]
-            scores = [*(cell(curve[n]) for n in shown), cell(means), "".join(enough[:1])]
+            scores = [*(cell(curve[n]) for n in shown), over_rounds(runs), "".join(enough[:1])]
         yield [SAVERS[name][0], seeds(runs), *scores, spent(runs)]
 
 
