@@ -202,8 +202,8 @@ def contrastive_loss(f: Tensor, f_teacher: Tensor, labels: Tensor, tau: float) -
     log_d = (F.normalize(f, dim=2) / tau) @ F.normalize(f_teacher, dim=2).mT  # (N, P, P)
     d = log_d.exp()
     V = labels != IGNORE  # a filtered pixel has no class, so it takes no part
-    same = labels[:, :, None] == labels[:, None, :]
-    positive, negative = same & V[:, None, :], ~same & V[:, None, :]  # Omega_p and Omega_n of i
+    positive = ((labels[:, :, None] == labels[:, None, :]) & V[:, None, :]).float()  # Omega_p of i
+    negative = V[:, None, :].float() - positive  # and Omega_n
     # Eq. 6: -log(d_ij / (d_ij + sum_{k in Omega_n} d_ik)), for each i and each j in Omega_p
     pairs = (d + (d * negative).sum(dim=2, keepdim=True)).log() - log_d
     # Departure: the mean over Omega_p. The printed sum grows with h^2 and drowns the other losses.
@@ -214,7 +214,7 @@ def contrastive_loss(f: Tensor, f_teacher: Tensor, labels: Tensor, tau: float) -
 def sample_patches(
     maps: Sequence[Tensor], labels: Tensor, h: int, count: int, cross_batch: bool = True
 ) -> list[Tensor]:
-    """The same patches from each of `maps` (B, D, H, W), and last from `labels` (B, H, W).
+    """The same patches from each of `maps` (B, H, W, D), and last from `labels` (B, H, W).
 
     A patch is one h x h window through every image, so its P = B h^2 pixels pair "across the
     entire batch" (Sec. 2.3). One with a single class adds 0 to Eq. 6, so the others go first.
@@ -227,7 +227,7 @@ def sample_patches(
     several = classes.amin(dim=1) < classes.masked_fill(classes == IGNORE, 0).amax(dim=1)
     priority = several + torch.rand(len(patches), device=labels.device)
     chosen = priority.topk(min(count, len(patches))).indices
-    features = [m.permute(0, 2, 3, 1).flatten(0, 2)[patches[chosen]].float() for m in maps]
+    features = [m.flatten(0, 2)[patches[chosen]].float() for m in maps]
     return [*features, classes[chosen]]  # each (N, P, D), and (N, P)
 
 
@@ -242,7 +242,7 @@ def dsscl_loss(
     """L_contra = lambda_d L_contra_d + lambda_s L_contra_s."""
     losses = []
     for space, weight in enumerate([cfg.lambda_d, cfg.lambda_s]):  # deep, then shallow
-        stride = Y.shape[-1] // maps[space].shape[-1]
+        stride = Y.shape[1] // maps[space].shape[1]
         labels = Y[:, stride // 2 :: stride, stride // 2 :: stride]  # at the map's size
         pair = [maps[space], teacher_maps[space]]
         f, f_teacher, labels = sample_patches(pair, labels, cfg.patch, cfg.patches, cfg.cross_batch)

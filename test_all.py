@@ -154,8 +154,8 @@ def test_unet_has_the_size_of_bcps():
 @pytest.mark.parametrize("size", [(32, 32), (48, 80), (64, 112)])
 def test_a_folded_unet_takes_every_multiple_of_16(size):
     logits, deep, shallow = unet.UNet(3, 4, 2, fold=True).features(torch.rand(2, 3, *size))
-    for side, maps in {1: logits, 2: shallow, 8: deep}.items():
-        assert [side * n for n in maps.shape[2:]] == list(size)
+    for side, maps in {1: logits.movedim(1, 3), 2: shallow, 8: deep}.items():
+        assert [side * n for n in maps.shape[1:3]] == list(size)
 
 
 def test_muon_is_pytorchs_on_flattened_kernels_and_adamw_elsewhere():
@@ -188,7 +188,7 @@ def test_bfloat16_and_channels_last_change_the_output_only_by_rounding():
     net, x = unet.UNet(1, 3, 4).eval(), torch.rand(2, 1, 32, 48)
     fast = place(copy.deepcopy(net), CPU, bfloat16=True)
     assert torch.allclose(fast(x), net(x), atol=0.02) and fast(x).dtype == torch.float32
-    assert all(m.dtype == torch.bfloat16 and m.stride(1) == 1 for m in fast.features(x)[1:])
+    assert all(m.dtype == torch.bfloat16 and m.is_contiguous() for m in fast.features(x)[1:])
 
 
 def test_augmentation_moves_labels_with_their_images():
@@ -458,13 +458,13 @@ def test_sadt_eq6_keeps_its_patches_apart():
 def test_sadt_eq6_patches_cross_the_batch_and_hold_several_classes():
     labels = torch.zeros(2, 16, 16, dtype=torch.uint8)
     labels[1, 4:8, 8:12], labels[0, :2, :2] = 1, IGNORE  # each image alone has one class there
-    position = torch.arange(512.0).view(2, 1, 16, 16)
+    position = torch.arange(512.0).view(2, 16, 16, 1)
     features, patch = sadt.sample_patches([position], labels, h=4, count=1)
-    assert torch.equal(features[0, :, 0], position[:, 0, 4:8, 8:12].flatten())
+    assert torch.equal(features[0, :, 0], position[:, 4:8, 8:12].flatten())
     assert torch.equal(patch[0], labels[:, 4:8, 8:12].flatten())
     labels[1, 5, 9] = 2
     features, _ = sadt.sample_patches([position], labels, h=4, count=1, cross_batch=False)
-    assert torch.equal(features[0, :, 0], position[1, 0, 4:8, 8:12].flatten())
+    assert torch.equal(features[0, :, 0], position[1, 4:8, 8:12].flatten())
 
 
 def test_sadt_l_pre():

@@ -219,7 +219,8 @@ class Trunk(nn.Module):
     def logits(self, head: nn.Module, features: Tensor) -> Tensor:
         """A head's output in float32, with one plane for each class: softmax is faster so."""
         with self.precision(features):
-            return F.pixel_shuffle(head(features).contiguous().float(), self.side)
+            logits = head(features)
+        return (F.pixel_shuffle(logits, 2) if self.side == 2 else logits).contiguous().float()
 
 
 class UNet(nn.Module):
@@ -241,9 +242,12 @@ class UNet(nn.Module):
 
     @fusable
     def features(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits (B, C, H, W), and the decoder's deep (4 width) and shallow (width) maps."""
+        """Logits (B, C, H, W), and the decoder's deep (4 width) and shallow (width) maps.
+
+        A map is (B, H, W, channels), as it lies in memory, so that a slice's gradient does too.
+        """
         deep, _, shallow = self.trunk(x)
-        return self.trunk.logits(self.head, shallow), deep, shallow
+        return self.trunk.logits(self.head, shallow), deep.movedim(1, 3), shallow.movedim(1, 3)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.features(x)[0]

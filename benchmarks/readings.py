@@ -21,7 +21,7 @@ def majority(dsscl_loss):
     """A deep pixel takes the commonest label of its 4 x 4 cell, not that of one point in it."""
 
     def changed(cfg, student, teacher2, maps, teacher_maps, Y):
-        side, values = Y.shape[-1] // maps[0].shape[-1], Y.unique()
+        side, values = Y.shape[1] // maps[0].shape[1], Y.unique()
         votes = F.avg_pool2d((Y[:, None] == values[:, None, None]).float(), side)
         cells = values[votes.argmax(dim=1)].repeat_interleave(side, 1).repeat_interleave(side, 2)
         rest = student, teacher2, maps, teacher_maps

@@ -78,11 +78,11 @@ def make_plain() -> None:
         """The same patches and pairs, but whole maps go through the pool and the projectors."""
         total = 0
         for space, pair in enumerate(zip(maps, others, strict=True)):
-            f, g = (m.flatten(2).mT for m in pair)
+            f, g = (m.flatten(1, 2) for m in pair)
             f, g = student.projectors[space](sadt.perturb(f, cfg.k)), teacher.projectors[space](g)
-            side = pair[0].shape[2:]
+            side = pair[0].shape[1:3]
             labels = F.interpolate(Y[:, None].float(), side)[:, 0].byte()
-            projected = [x.mT.unflatten(2, side) for x in (f, g)]
+            projected = [x.unflatten(1, side) for x in (f, g)]
             patches = sadt.sample_patches(projected, labels, cfg.patch, cfg.patches)
             total += sadt.contrastive_loss(*patches, cfg.tau)
         return total

@@ -103,7 +103,7 @@ def embeddings(nets, X, Y) -> None:
     chosen = torch.cat([pixels[torch.randperm(len(pixels))[:400]] for pixels in where])
     key = {"background": "#bbbbbb"} | key_to(Y, HEART)
     for ax, (title, net) in zip(figure.subplots(1, 2), nets.items(), strict=True):
-        f = F.normalize(net.features(X)[2].permute(0, 2, 3, 1).flatten(0, 2)[chosen], dim=1)
+        f = F.normalize(net.features(X)[2].flatten(0, 2)[chosen], dim=1)
         f = f - f.mean(dim=0)
         between = (
             f.view(4, 400, -1).mean(dim=1).square().sum(dim=1).mean() / f.square().sum(1).mean()

@@ -272,7 +272,7 @@ def test_cuda_losses_and_gradients_are_the_cpus(compiled):
     def gradients(where):
         device.place(net, where, bfloat16=False).zero_grad()
         Q, _, shallow = net.features(X.to(where))
-        f, labels = shallow[:, :, 0].mT, Y.to(where)
+        f, labels = shallow[:, 0], Y.to(where)
         L = metrics.seg_loss(Q, labels) + sadt.contrastive_loss(f, f.detach(), labels[:, 0], 0.5)
         L.backward()
         return L.item(), torch.cat([p.grad.flatten().cpu() for p in net.parameters()])
