@@ -257,10 +257,12 @@ def test_cuda_paper_size_fits_a_card_of_4_gb(script):
 )
 def test_cuda_run_learns_and_predicts_on_a_cpu(script, flags):
     assert train(script, f"{flags} --device cuda")["test"]["dice"] > 60
-    image, truth = data.synthetic_heart("new", (64, 64))
-    Image.fromarray((255 * image).astype(np.uint8)).save("new.png")
-    script.main("--predict new.png --out out --device cpu".split())
-    assert metrics.mean_dice(np.asarray(Image.open("out/predictions/new.png")), truth) > 0.6
+    image, masks = data.synthetic_heart("new", (64, 64))[0], []
+    for where in ("cuda", "cpu"):  # against the truth, one image's Dice varies too much by seed
+        Image.fromarray((255 * image).astype(np.uint8)).save(f"{where}.png")
+        script.main(f"--predict {where}.png --out out --device {where}".split())
+        masks.append(np.asarray(Image.open(f"out/predictions/{where}.png")))
+    assert masks[0].any() and metrics.mean_dice(*masks) > 0.97
 
 
 @needs_cuda
