@@ -276,7 +276,7 @@ def crf_inputs(net: Net, images: Tensor, views: str = "none") -> tuple[np.ndarra
     return images.cpu().numpy(), P.numpy()
 
 
-def fit_weak_labeller(cfg: Config, net: DSUNet, val: Scans) -> list[CRF]:
+def fit_weak_labeller(cfg: Config, net: DSUNet, val: Scans, views: str) -> list[CRF]:
     """The search sees validation alone: labels already paid for, on images never trained on."""
     # Ours: only the more certain half, since only certain cases will come to the weak labeller.
     scores = survey(net, val, list(val.cases))
@@ -284,7 +284,7 @@ def fit_weak_labeller(cfg: Config, net: DSUNet, val: Scans) -> list[CRF]:
     names = ranked[: max(4, len(ranked) // 2)]
     truth = torch.cat([val.labels[name] for name in names]).cpu().numpy()
     some = slice(None, None, math.ceil(len(truth) / 60))  # volumes have more slices than it needs
-    return search_crfs(cfg, *crf_inputs(net, val.of(names)[some]), truth[some])
+    return search_crfs(cfg, *crf_inputs(net, val.of(names)[some], views), truth[some])
 
 
 def weak_labels(
@@ -375,10 +375,10 @@ def active_learning(cfg: Config, run: Run, net: Net, oracle: Oracle) -> None:
             return None  # a person has work to do
         # The weak labeller's cases stay in it, and are chosen afresh in the next round.
         weak = oracle.unlabelled(among=chosen["weak"]) if t >= cfg.weak_from else []
+        views = run.flips if cfg.weak_views else "none"  # ours, as is weak_share
         crfs = []
         if weak and uses_crf(cfg):
-            crfs = run.once("CRF search", fit_weak_labeller, cfg, net, run.scans["val"])
-        views = run.flips if cfg.weak_views else "none"  # ours, as is weak_share
+            crfs = run.once("CRF search", fit_weak_labeller, cfg, net, run.scans["val"], views)
         pseudo = run.once(f"weak labels {t}", weak_labels, net, oracle.pool, weak, crfs, views)
         train(cfg, run, net, t, oracle.training_set(pseudo, cfg.weak_share))
         oracle.record(t, net, chosen, pseudo)

@@ -689,6 +689,15 @@ def test_dsal_weak_views_outvote_what_only_one_view_sees():
     assert torch.equal(dsal.weak_labels(net, pool, ["a"], [], "all")["a"], pool.images[0].byte())
 
 
+def test_dsal_crfs_are_fitted_to_the_views_that_they_will_refine(monkeypatch):
+    net, val = unet.DSUNet(1, 2, 2).eval(), pool_of(a=torch.rand(1, 32, 32))
+    val.labels["a"] = random_labels(1, 32, 32)
+    monkeypatch.setattr(dsal, "search_crfs", lambda cfg, images, P, truth: P)
+    one, five = (dsal.fit_weak_labeller(dsal.Config(), net, val, v) for v in ("none", "all"))
+    assert np.array_equal(five, dsal.crf_inputs(net, val.images, "all")[1])
+    assert not np.allclose(five, one)
+
+
 SOME_CRF = dict(
     spatial_sigma=2,
     spatial_weight=1,

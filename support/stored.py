@@ -17,7 +17,9 @@ from support.files import InputError
 from support.masks import Legend
 from support.scans import Encoding
 
-FORMAT = 4  # config.json, results.json, checkpoint.pt and model.pt each carry it
+# config.json, results.json, checkpoint.pt and model.pt each carry it. It also rises with a release
+# that changes a method's code, since that renames the default folder: see identity._begun.
+FORMAT = 5
 # Format 1 did not record which settings a flag had given. Any might have been, but these, whose
 # defaults have changed since.
 MOVED = {

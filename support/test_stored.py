@@ -31,7 +31,7 @@ from support.conftest import (
     train,
 )
 
-RELEASES = ("7799cbe", "7d94cc5", "5efd23b")  # formats 1, 2 and 3
+RELEASES = ("7799cbe", "7d94cc5", "5efd23b", "7b64c9c")  # formats 1 to 4
 STOPPED = {
     "sadt": (sadt, "--preset paper --no-largest-component"),
     "supervised": (sadt, "--method supervised"),
