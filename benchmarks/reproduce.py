@@ -64,6 +64,15 @@ RECIPE = {
     "class": ("One entropy threshold", "--no-filter-per-class"),
     "regions": ("Eq. 3-4 as printed", "--no-pool-regions"),
 }
+BRIEF = "sadt.py --data acdc --ratio 0.05 --preset fast --steps 3333"  # a third of them
+LEADS = {
+    "imagenet": ("The pretrained encoder", "--encoder imagenet"),
+    "view": (
+        "A second view, less filter and lighter losses",
+        "--second-view --zoom 0.4 --beta-0 0.05 --lambda-sup 0.25 --lambda-d 0.125 "
+        "--lambda-s 0.125",
+    ),
+}
 # The paper's losses, weights and U-Net. Only Muon, a quicker EMA and a smaller size are borrowed.
 READING = (
     "--data acdc --ratio 0.05 --size 96 --pretrain-steps 200 --steps 600 "
@@ -131,6 +140,9 @@ def experiments() -> Iterator[tuple[str, str, int]]:
     yield "short", SHORT, 3
     for name, (_, flags) in RECIPE.items():
         yield f"short-{name}", f"{SHORT} {flags}", 1
+    yield "brief", BRIEF, 3
+    for name, (_, flags) in LEADS.items():
+        yield f"brief-{name}", f"{BRIEF} {flags}", 3
     for name, (_, flags) in (STRATEGIES | VARIANTS).items():
         seeds = {"dsal": 3, "random": 3, "entropy": 3}.get(name, 1)
         yield f"active-{name}", f"{ACTIVE} {flags}", seeds
@@ -330,10 +342,10 @@ def isic(found: Scores) -> Table:
         yield [title, f"`{flags}`", seeds(runs), *scores, of(runs, "val"), spent(runs)]
 
 
-def recipe(found: Scores) -> Table:
+def changes(found: Scores, prefix: str, tried: dict[str, tuple[str, str]]) -> Table:
     yield ["Change", "Flags", "Seeds", "Validation Dice %"]
-    for name, (title, flags) in {"": ("None", ""), **RECIPE}.items():
-        runs = found[f"short-{name}".rstrip("-")]
+    for name, (title, flags) in {"": ("None", ""), **tried}.items():
+        runs = found[f"{prefix}-{name}".rstrip("-")]
         yield [title, flags and f"`{flags}`", seeds(runs), of(runs, "val")]
 
 
@@ -403,7 +415,8 @@ def page(found: Scores) -> str:
         "acdc": acdc(found),
         "t-test": t_test(found),
         "isic": isic(found),
-        "recipe": recipe(found),
+        "recipe": changes(found, "short", RECIPE),
+        "leads": changes(found, "brief", LEADS),
         "active": active(found, STRATEGIES | VARIANTS),
         "criterion": criterion(found),
         **{f"saving-{source}": saving(found, source) for source in SAVING},
