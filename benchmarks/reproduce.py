@@ -65,13 +65,11 @@ RECIPE = {
     "regions": ("Eq. 3-4 as printed", "--no-pool-regions"),
 }
 BRIEF = "sadt.py --data acdc --ratio 0.05 --preset fast --steps 3333"  # a third of them
+VIEW = {"bcp": "--second-view --zoom 0.4 --jitter 0.3"}
+VIEW["sadt"] = f"{VIEW['bcp']} --beta-0 0.05 --lambda-sup 0.25 --lambda-d 0.125 --lambda-s 0.125"
 LEADS = {
     "imagenet": ("The pretrained encoder", "--encoder imagenet"),
-    "view": (
-        "A second view, less filter and lighter losses",
-        "--second-view --zoom 0.4 --beta-0 0.05 --lambda-sup 0.25 --lambda-d 0.125 "
-        "--lambda-s 0.125",
-    ),
+    "view": ("A second view, less filter and lighter losses", VIEW["sadt"]),
 }
 # The paper's losses, weights and U-Net. Only Muon, a quicker EMA and a smaller size are borrowed.
 READING = (
@@ -125,6 +123,8 @@ def experiments() -> Iterator[tuple[str, str, int]]:
             command = f"sadt.py --data acdc --ratio {percent / 100} --method {method}"
             seeds = 3 if (percent, method) == (5, "sadt") else 1
             yield f"acdc{percent}-{method}", f"{command} --preset fast{steps}", seeds
+            if percent == 5 and method in VIEW:
+                yield f"acdc5-view-{method}", f"{command} --preset fast{steps} {VIEW[method]}", 3
             if method != "supervised":
                 yield f"paper{percent}-{method}", command, 1
     for name, (_, flags) in ISIC.items():
@@ -301,6 +301,14 @@ def acdc(found: Scores) -> Table:
             yield [f"{percent}%", title, seeds(runs), *scores, spent(runs)]
 
 
+def second_view(found: Scores) -> Table:
+    yield ["Method", "Flags", "Seeds", "Dice %", "Plain Dice %", "Val. Dice %", "Minutes"]
+    for method, flags in VIEW.items():
+        runs = found[f"acdc5-view-{method}"]
+        scores = (of(runs, split) for split in ("test", "plain", "val"))
+        yield [NAMES[method], f"`{flags}`", seeds(runs), *scores, spent(runs)]
+
+
 def readings(found: Scores) -> Table:
     yield ["", "Command", "Seeds", "Validation Dice %", "Each seed"]
     for name, (title, command) in READINGS.items():
@@ -414,6 +422,7 @@ def page(found: Scores) -> str:
         "readings": readings(found),
         "acdc": acdc(found),
         "t-test": t_test(found),
+        "second-view": second_view(found),
         "isic": isic(found),
         "recipe": changes(found, "short", RECIPE),
         "leads": changes(found, "brief", LEADS),
