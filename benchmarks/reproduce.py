@@ -7,7 +7,7 @@
 A run's scores are kept in benchmarks/scores/NAME.json. It is skipped if they are there and its
 settings have not changed since, or if they name the earlier commit that they were measured at:
 delete such a file to measure again. A stopped run resumes. The data sets must lie in datasets/,
-and Kvasir-SEG as datasets/kvasir/images and masks.
+and Kvasir-SEG as datasets/kvasir/images and masks. docs/results.md says what datasets/few/ holds.
 """
 
 import argparse
@@ -94,6 +94,11 @@ ISIC = {
     "short": ("SADT, short", f"--preset fast {ISIC_SHORT} 1200"),
     "shrunk": ("`paper`, cut to that time", f"--size 80 --batch 12 --ema 0.99 {ISIC_SHORT} 1450"),
 }
+FOLDERS = {  # the title, the labelled, unlabelled and test cases, and our aim
+    "kvasir": ("Kvasir-SEG, polyps", "50 / 750 / 200", "85"),
+    "drive": ("DRIVE, retinal vessels", "20 / 0 / 20", "80"),
+    "hippocampus": ("Hippocampus, MRI", "5 / 203 / 52", "85"),
+}
 ACTIVE = "dsal.py --data isic2017 --preset fast --rounds 10"  # from 40 labels to 240, or 15%
 LONGER = "--steps 2000 --round-steps 400"
 STRATEGIES = {name: (f"`{name}`", f"--strategy {name}") for name in get_args(dsal.Strategy)}
@@ -143,6 +148,11 @@ def experiments() -> Iterator[tuple[str, str, int]]:
     yield "brief", BRIEF, 3
     for name, (_, flags) in LEADS.items():
         yield f"brief-{name}", f"{BRIEF} {flags}", 3
+    for name in FOLDERS:
+        command = f"sadt.py --data datasets/few/{name}/scans"
+        yield f"folder-{name}-sadt", command, 3
+        if name != "drive":  # all its images have masks
+            yield f"folder-{name}-supervised", f"{command} --method supervised", 3
     for name, (_, flags) in (STRATEGIES | VARIANTS).items():
         seeds = {"dsal": 3, "random": 3, "entropy": 3}.get(name, 1)
         yield f"active-{name}", f"{ACTIVE} {flags}", seeds
@@ -193,20 +203,30 @@ def make(name: str, threads: int, compiled: bool) -> bool:
     return True
 
 
-def plain_dice(out: Path) -> float:
-    """An ACDC run's test Dice as the published ones are scored: one view, and every region."""
+def plain_dice(out: Path, split: str) -> float:
+    """An ACDC run's Dice as the published ones are scored: one view, and every region."""
     net, encoding = load_model(out / "model.pt", CPU := torch.device("cpu"))
     encoding = replace(encoding, views="none", one_region=False)
     cfg = sadt.Config(data="acdc", root=str(ROOT / "datasets/acdc"), size=encoding.size)
-    test = scans.load(cfg, {"test": data.split(cfg, data.find(cfg), 0)["test"]}, CPU, encoding)[0]
-    return scoring.average(scoring.evaluate(net, test["test"], encoding, full=False))["dice"]
+    cases = scans.load(cfg, {split: data.split(cfg, data.find(cfg), 0)[split]}, CPU, encoding)[0]
+    return scoring.average(scoring.evaluate(net, cases[split], encoding, full=False))["dice"]
+
+
+def outside_dice(out: Path, source: str) -> float:
+    """A folder run's Dice by --predict, on cases that lay outside its folder."""
+    sadt.main(["--predict", str(ROOT / f"datasets/few/{source}/test"), "--out", str(out)])
+    with (out / "predictions/cases.csv").open(encoding="utf-8") as file:
+        new = [row for row in csv.DictReader(file) if row["trained_on"] == "0"]
+    return float(np.mean([float(row["dice"]) for row in new]))
 
 
 def keep(name: str, out: Path) -> None:
     """Copy what the tables need from a finished run folder."""
     scores = json.loads((out / "results.json").read_bytes())
     scores["settings"] = json.loads((out / "config.json").read_bytes())["settings"]
-    if re.match(r"acdc|tenth|paper\d", name):  # a patient's two frames are not independent cases
+    if re.match(
+        r"acdc|brief|tenth|paper\d", name
+    ):  # a patient's two frames are not independent cases
         rows = defaultdict(list)
         with (out / "cases.csv").open(encoding="utf-8") as file:
             for row in csv.DictReader(file):
@@ -214,7 +234,10 @@ def keep(name: str, out: Path) -> None:
                     rows[row["case"].split("_")[0]].append([float(row[key]) for key in FOUR])
         scores["patients"] = {p: np.mean(rows[p], axis=0).round(3).tolist() for p in sorted(rows)}
         helped = scores["settings"]["views"] or scores["settings"]["one_region"]
-        scores["plain"] = {"dice": plain_dice(out) if helped else scores["test"]["dice"]}
+        for key, split in ("plain", "test"), ("plain_val", "val"):
+            scores[key] = {"dice": plain_dice(out, split) if helped else scores[split]["dice"]}
+    if name.startswith("folder"):
+        scores["outside"] = {"dice": outside_dice(out, name.split("-")[1])}
     SCORES.mkdir(exist_ok=True)
     lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in scores.items())
     (SCORES / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
@@ -350,6 +373,29 @@ def isic(found: Scores) -> Table:
         yield [title, f"`{flags}`", seeds(runs), *scores, of(runs, "val"), spent(runs)]
 
 
+def folders(found: Scores) -> Table:
+    yield [
+        "Data",
+        "Labelled / unlabelled / test",
+        "Seeds",
+        "SADT",
+        "Labelled only",
+        "Aim",
+        "Minutes",
+    ]
+    for name, (title, cases, aim) in FOLDERS.items():
+        ours, alone = (found[f"folder-{name}-{method}"] for method in ("sadt", "supervised"))
+        yield [
+            title,
+            cases,
+            seeds(ours),
+            of(ours, "outside"),
+            of(alone, "outside"),
+            aim,
+            spent(ours),
+        ]
+
+
 def changes(found: Scores, prefix: str, tried: dict[str, tuple[str, str]]) -> Table:
     yield ["Change", "Flags", "Seeds", "Validation Dice %"]
     for name, (title, flags) in {"": ("None", ""), **tried}.items():
@@ -424,6 +470,7 @@ def page(found: Scores) -> str:
         "t-test": t_test(found),
         "second-view": second_view(found),
         "isic": isic(found),
+        "folders": folders(found),
         "recipe": changes(found, "short", RECIPE),
         "leads": changes(found, "brief", LEADS),
         "active": active(found, STRATEGIES | VARIANTS),

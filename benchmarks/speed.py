@@ -2,6 +2,7 @@
 
     python benchmarks/speed.py                  # on the best device; about 8 minutes on 2 cores
     python benchmarks/speed.py --device cuda    # only what runs on the GPU; --compile adds a column
+    python benchmarks/speed.py --sizes large --groups bcp sadt --bcp CLONE  # beside BCP's own code
 
 "Plain" is this same code with its speed work undone by `make_plain`. Each size, variant and group
 of jobs runs in a process of its own, on data that this script makes.
@@ -10,7 +11,6 @@ of jobs runs in a process of its own, on data that this script makes.
 import argparse
 import functools
 import io
-import itertools
 import json
 import resource
 import shutil
@@ -39,6 +39,7 @@ import dsal  # noqa: E402
 import metrics  # noqa: E402
 import sadt  # noqa: E402
 import unet  # noqa: E402
+from benchmarks import peer  # noqa: E402
 from support import files, flags, predict, presets, run, scans, scoring, stored  # noqa: E402
 from support.compiling import compiling  # noqa: E402
 from support.device import choose_device  # noqa: E402
@@ -135,13 +136,13 @@ def start(script: Any, scratch: Path, *words: str) -> tuple[Any, run.Run]:
 
 
 def measure(
-    size: str, variant: str, group: str, device: str, scratch: Path, warm_up: bool = False
+    size: str, variant: str, group: str, device: str, scratch: Path, warm_up: bool, clone: Path
 ) -> Iterator[tuple[str, list[float]]]:
     """Each job's name and its repeated times, in seconds. `warm_up` takes as few as it can."""
     preset, dsal_size, queries, count, _ = SIZES[size]
     gpu = device != "cpu"
     # A GPU works while Python queues the next step, so there a lap has several steps.
-    warm, repeats, per_lap = (1, 3, 10) if gpu else (3, 20, 1) if size == "small" else (1, 3, 1)
+    warm, repeats, per_lap = (1, 3, 10) if gpu else (3, 20, 1) if size == "small" else (2, 7, 1)
     if warm_up:
         warm, repeats, per_lap = 1, 1, 1
     common = [scratch, "--device", device, "--preset", preset, "--encoder", "scratch"]
@@ -176,6 +177,14 @@ def measure(
         if device.startswith("cuda"):
             return [torch.cuda.max_memory_allocated() / 1e9]
         return [gigabytes(resource.getrusage(resource.RUSAGE_SELF))]
+
+    if variant == "BCP's own":
+        script = peer.load(clone, scratch)
+        for stage in (1, 2):
+            peer.train(script, stage, laps(times := [], warm, repeats, per_lap))
+            yield f"bcp, stage {stage} step", times
+        yield "bcp, peak memory in GB", peak()  # less its loaders'
+        return
 
     if group in ("bcp", "sadt"):
         cfg, one = start(sadt, *common, "--method", group, "--largest-component")
@@ -243,13 +252,15 @@ def measure(
     yield "prediction, a JPEG", timed(predict_afresh, count)
 
 
-def child(size: str, variant: str, group: str, scratch: str, device: str, together: bool) -> None:
+def child(
+    size: str, variant: str, group: str, scratch: str, device: str, together: bool, clone: Path
+) -> None:
     """Measure one group and print it as JSON. With `together`, first warm up and await a turn."""
     if variant == "plain":
         make_plain()
     for warm_up in [True] * together + [False]:
         with redirect_stdout(io.StringIO()):
-            results = dict(measure(size, variant, group, device, Path(scratch), warm_up))
+            results = dict(measure(size, variant, group, device, Path(scratch), warm_up, clone))
         print(json.dumps(results), flush=True)
         if warm_up:
             input()
@@ -262,6 +273,8 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--bcp", type=Path, metavar="CLONE", help="add a column: see peer.py")
     parser.add_argument(
         "--together", action="store_true", help="warm all up at once, then time each alone"
     )
@@ -270,7 +283,10 @@ def main() -> None:
     with flags.short_errors():
         device = str(choose_device(arguments.device))
     if arguments.child:
-        return child(*arguments.child, device, arguments.together)
+        return child(*arguments.child, device, arguments.together, arguments.bcp)
+    if arguments.bcp and (device != "cpu" or arguments.together):
+        parser.error("--bcp goes with --device cpu, and not with --together")
+    groups = [group for group in arguments.groups if group != "cpu" or device == "cpu"]
 
     def launch(*job: str) -> subprocess.Popen[str]:
         command = [sys.executable, __file__, *sys.argv[1:], "--child", *job]
@@ -281,11 +297,13 @@ def main() -> None:
     print(f"{name}, PyTorch {torch.__version__}. Milliseconds: median (least-most).")
     for size in arguments.sizes:
         variants = ["plain", "ours", *["compiled"] * (arguments.compile and size == "large")]
-        jobs = list(itertools.product(variants, GROUPS if device == "cpu" else GROUPS[:-1]))
-        columns: dict[str, dict[str, list[float]]] = {variant: {} for variant in variants}
+        jobs = [(variant, group) for group in groups for variant in variants]
+        if arguments.bcp and size == "large":
+            jobs.insert(0, ("BCP's own", "bcp"))
+        columns: dict[str, dict[str, list[float]]] = {variant: {} for variant, _ in jobs}
         with tempfile.TemporaryDirectory() as scratch:
             *_, count, shape = SIZES[size]
-            make_pictures(Path(scratch, size), [shape] * count * (device == "cpu"))
+            make_pictures(Path(scratch, size), [shape] * count * ("cpu" in groups))
             warming = {job: launch(size, *job, scratch) for job in jobs if arguments.together}
             for process in warming.values():
                 process.stdout.readline()
@@ -308,17 +326,20 @@ def show(size: str, columns: dict[str, dict[str, list[float]]]) -> None:
     def median(variant: str, job: str) -> float:
         return statistics.median(columns[variant].get(job, [np.nan]))
 
-    heads = [size, *columns, *(f"plain / {variant}" for variant in list(columns)[1:])]
+    pairs = [("BCP's own", "ours"), ("plain", "ours"), ("plain", "compiled")]
+    pairs = [pair for pair in pairs if set(pair) <= columns.keys()]
+    heads = [size, *columns, *map(" / ".join, pairs)]
     print(f"\n| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for job in columns["ours"]:
-        ratios = (f"{median('plain', job) / median(v, job):.1f}" for v in list(columns)[1:])
+        ratios = (f"{median(a, job) / median(b, job):.1f}" for a, b in pairs)
         cells = [*(cell(column.get(job, [])) for column in columns.values()), *ratios]
         print(f"| {job} | {' | '.join(cells).replace('nan', '')} |", flush=True)
     for variant in columns if size == "large" else ():
         paper = sadt.Config()
         first, second = (median(variant, f"sadt, stage {n} step") for n in (1, 2))
         minutes = (paper.pretrain_steps * first + paper.steps * second) / 60
-        print(f"{variant}: the steps of SADT's `paper` run on ACDC take {minutes:.1f} minutes")
+        if np.isfinite(minutes):
+            print(f"{variant}: the steps of SADT's `paper` run on ACDC take {minutes:.1f} minutes")
 
 
 if __name__ == "__main__":
