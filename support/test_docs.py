@@ -18,8 +18,11 @@ import test_all
 from benchmarks import reproduce
 from support.conftest import (
     HERE,
+    LEARNS,
     SHORT,
     folder,
+    table,
+    train,
 )
 
 
@@ -76,6 +79,16 @@ def test_the_t_test_and_its_figures_pair_the_patients():
     assert list(reproduce.t_test(found))[1:] == [["5%, fast", *["+2.00 (p = 0.074)"] * 4]]
     plots.boxes(Path("boxes.png"), reproduce.pairs(found), reproduce.FOUR)
     assert np.std(Image.open("boxes.png")) > 5
+
+
+def test_a_folder_run_is_scored_on_the_outside_cases_alone(monkeypatch):
+    monkeypatch.setattr(reproduce, "ROOT", Path())
+    folder(8, 0), folder(12, 0, "datasets/few/drive/test")  # the first 8 are the same images
+    train(sadt, "--data", "own", *LEARNS[sadt])
+    dice = reproduce.outside_dice(Path("out"), "drive")
+    rows = table(Path("out/predictions/cases.csv"))
+    new = [float(row["dice"]) for row in rows if row["trained_on"] == "0"]
+    assert 4 <= len(new) < len(rows) and dice == pytest.approx(np.mean(new)) and dice > 0
 
 
 def test_reproduce_skips_what_is_done_unless_its_settings_changed(monkeypatch):
