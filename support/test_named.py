@@ -163,7 +163,7 @@ def test_plain_dice_is_that_of_the_same_training_with_one_view_and_every_region(
 def test_a_format_1_run_of_acdcs_earlier_recipe_belongs_to_the_same_command():
     words = reproduce.FAST.split()[1:]
     settings = identity.settings_of(config(sadt, *words, *reproduce.GENERAL.split()))
-    for newer in "second_view", "eval_teachers", "one_object", "cross_batch":
+    for newer in "second_view", "eval_teachers", "one_object", "cross_batch", "groups":
         del settings[newer]
     old = {"format": 1, "script": "sadt", "settings": settings}
     Path("config.json").write_text(json.dumps(old))
