@@ -90,8 +90,6 @@ class Config(Settings):
     filter_per_class: bool = False  # an entropy threshold for each foreground class (ours)
     pool_regions: bool = False  # L_part pools X_in's and X_out's regions by kind of label (ours)
     second_view: bool = False  # X_u is turned and zoomed after Teacher 1 has labelled it (ours)
-    eval_teachers: bool = False  # teachers use their averaged BatchNorm statistics (ours)
-    one_object: bool = False  # a pseudo-label keeps one region of all classes together (ours)
     one_pair: bool = False  # L_sup and L_contra see two images of the batch, to save time (ours)
 
 
@@ -155,11 +153,9 @@ def pretrain_loss(Ps: Sequence[Tensor], Ys: Sequence[Tensor]) -> Tensor:
     return torch.stack([seg_loss(P, Y) for P, Y in zip(Ps, Ys, strict=True)]).sum()
 
 
-def pseudo_labels(probs: Tensor, largest_component: bool, one_object: bool = False) -> Tensor:
+def pseudo_labels(probs: Tensor, largest_component: bool) -> Tensor:
     """Y_hat = argmax p: from (B, C, H, W) to (B, H, W)."""
     Y_hat = probs.max(dim=1).indices.byte()
-    if one_object:  # Ours: a heart's parts touch, so a "ventricle" that lies apart is none.
-        Y_hat = Y_hat * data.largest_components((Y_hat > 0).byte(), 2)
     # From BCP, and not in SADT's text: each class keeps only its largest region.
     return data.largest_components(Y_hat, probs.shape[1]) if largest_component else Y_hat
 
@@ -322,8 +318,6 @@ def self_train(cfg: Config, run: Run, student: Network, stage: str, T: int) -> N
     # alone. Both stay in train mode, with dropout and batch statistics, as BCP's teacher does.
     teacher1 = run.place(copy.deepcopy(student.unet)).requires_grad_(False)
     teacher2 = run.place(copy.deepcopy(student)).requires_grad_(False)
-    if cfg.eval_teachers:  # Ours: a small batch's own statistics make worse pseudo-labels.
-        teacher1, teacher2 = teacher1.eval(), teacher2.eval()
     optimizer = make_optimizer(cfg, student)
     parts, B = (student, teacher1, teacher2, optimizer), cfg.batch // 2
     filter_rule = entropy_filter_per_class if cfg.filter_per_class else entropy_filter
@@ -335,7 +329,7 @@ def self_train(cfg: Config, run: Run, student: Network, stage: str, T: int) -> N
         X_u, _ = run.unlabelled.sample(B)
 
         probs = teacher1(X_u).softmax(dim=1)  # p = f(X_u; theta_t1): (B, C, H, W)
-        Y_kept = Y_hat = pseudo_labels(probs, cfg.largest_component, cfg.one_object)
+        Y_kept = Y_hat = pseudo_labels(probs, cfg.largest_component)
         if beta_t := cfg.beta_0 * (1 - t / T):
             # Departure: Eq. 2 multiplies by M_filter, which would call a filtered pixel background.
             Y_kept = Y_hat.masked_fill(~filter_rule(probs, beta_t), IGNORE)

@@ -326,23 +326,6 @@ def test_sadt_second_view_moves_an_image_with_the_labels_of_its_first(monkeypatc
     assert torch.equal(pasted[0], loop.X_u.flip(-1)) and torch.equal(pasted[1], Y_hat.flip(-1))
 
 
-def test_sadt_one_object_drops_a_class_that_lies_apart():
-    probs = F.one_hot(torch.tensor([[[1, 2, 2, 0, 3, 3, 0, 1]]])).movedim(3, 1).float()
-    assert sadt.pseudo_labels(probs, True).flatten().tolist() == [1, 2, 2, 0, 3, 3, 0, 0]
-    assert sadt.pseudo_labels(probs, True, True).flatten().tolist() == [1, 2, 2, 0, 0, 0, 0, 0]
-
-
-@pytest.mark.parametrize("eval_teachers", [False, True])
-def test_sadt_eval_teachers_take_their_statistics_from_the_student_alone(eval_teachers):
-    cfg, loop = sadt.Config(width=2, batch=8, ema=0.75, eval_teachers=eval_teachers), Loop([1])
-    sadt.self_train(cfg, loop, sadt.Network(cfg, 1, 3), "self-training", 10)
-    student, teacher1, teacher2, _ = loop.parts
-    mean, *means = (
-        n.trunk.down[0][1].running_mean for n in (student.unet, teacher1, teacher2.unet)
-    )
-    assert [torch.allclose(one, 0.25 * mean) for one in means] == [eval_teachers] * 2  # from 0
-
-
 def test_sadt_eq2_labels():
     Y = sadt.bidirectional(row(1, 2).byte(), row(IGNORE, 3).byte(), M_MIDDLE)
     assert Y.dtype == torch.uint8, "labels must keep their type"

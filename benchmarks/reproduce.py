@@ -53,20 +53,15 @@ Table = Iterator[list[str]]  # the heading, then the rows
 SAME_TIME = {"supervised": " --steps 18000", "bcp": " --steps 15000", "sadt": ""}
 NAMES = {"supervised": "Labelled only", "bcp": "BCP", "sadt": "SADT"}
 PUBLISHED = {5: (47.83, 87.59, 88.68), 10: (79.41, 88.84, 90.10)}  # in the order of NAMES
-AIMS = {  # more rows of that table: the share of the labels, the title and the flags
-    "third": (5, "SADT, a third of the steps", "--steps 3333"),
-    "imagenet5": (5, "SADT, pretrained encoder", "--encoder imagenet --steps 6000"),
-    "imagenet10": (10, "SADT, pretrained encoder", "--encoder imagenet --steps 6000"),
-    "one": (1, "SADT", ""),
+MORE = {  # further rows of that table. The pretrained encoder's steps are slower, so it has fewer.
+    "acdc1-sadt": (1, "SADT", ""),
+    "acdc5-imagenet": (5, "SADT, pretrained encoder", "--encoder imagenet --steps 6000"),
+    "acdc10-imagenet": (10, "SADT, pretrained encoder", "--encoder imagenet --steps 6000"),
 }
-# These undo what `fast` adds for ACDC alone.
-ROUGH = "--no-eval-teachers --no-one-object"
-GENERAL = (
-    f"{ROUGH} --no-second-view --zoom 0.3 --jitter 0.2 --beta-0 0.2 "
-    "--lambda-sup 0.5 --lambda-d 0.25 --lambda-s 0.25"
+SHORT = (
+    "sadt.py --data acdc --ratio 0.05 --preset fast --size 160 --no-grow "
+    "--pretrain-steps 300 --steps 1200"
 )
-FAST = "sadt.py --data acdc --ratio 0.05 --preset fast"
-SHORT = f"{FAST} {GENERAL} --size 160 --no-grow --pretrain-steps 300 --steps 1200"
 RECIPE = {
     "sgd": ("The paper's SGD", "--optimizer sgd --lr 0.01 --lr-end 0.1 --weight-decay 5e-4"),
     "adamw": ("AdamW alone", "--optimizer adamw"),
@@ -74,12 +69,12 @@ RECIPE = {
     "class": ("One entropy threshold", "--no-filter-per-class"),
     "regions": ("Eq. 3-4 as printed", "--no-pool-regions"),
 }
-BRIEF = {  # at a third of the steps
-    "general": ("The general recipe", GENERAL),
-    "view": ("+ a second view, stronger changes, less filter, lighter losses", ROUGH),
-    "third": ("+ eval teachers and one object, which makes `fast`", ""),
-    "decay": ("The second row, with `--weight-decay 0.1`", f"{ROUGH} --weight-decay 0.1"),
-    "imagenet": ("The first row, with `--encoder imagenet`", f"{GENERAL} --encoder imagenet"),
+BRIEF = "sadt.py --data acdc --ratio 0.05 --preset fast --steps 3333"  # a third of them
+VIEW = {"bcp": "--second-view --zoom 0.4 --jitter 0.3"}
+VIEW["sadt"] = f"{VIEW['bcp']} --beta-0 0.05 --lambda-sup 0.25 --lambda-d 0.125 --lambda-s 0.125"
+LEADS = {
+    "imagenet": ("The pretrained encoder", "--encoder imagenet"),
+    "view": ("A second view, less filter and lighter losses", VIEW["sadt"]),
 }
 # The paper's losses, weights and U-Net. Only Muon, a quicker EMA and a smaller size are borrowed.
 READING = (
@@ -138,13 +133,12 @@ def experiments() -> Iterator[tuple[str, str, int]]:
             command = f"sadt.py --data acdc --ratio {percent / 100} --method {method}"
             seeds = 3 if (percent, method) == (5, "sadt") else 1
             yield f"acdc{percent}-{method}", f"{command} --preset fast{steps}", seeds
+            if percent == 5 and method in VIEW:
+                yield f"acdc5-view-{method}", f"{command} --preset fast{steps} {VIEW[method]}", 3
             if method != "supervised":
                 yield f"paper{percent}-{method}", command, 1
-                if percent == 5:
-                    yield f"acdc5-view-{method}", f"{command} --preset fast{steps} {ROUGH}", 1
-    for name, (percent, _, flags) in AIMS.items():
-        command = f"sadt.py --data acdc --ratio {percent / 100} --preset fast {flags}"
-        yield f"acdc-{name}", command, 3 if name == "third" else 1
+    for name, (percent, _, flags) in MORE.items():
+        yield name, f"sadt.py --data acdc --ratio {percent / 100} --preset fast {flags}", 1
     for name, (_, flags) in ISIC.items():
         seeds = 3 if ISIC_SHORT in flags else 1
         yield f"isic-{name}", f"sadt.py --data isic2017 --ratio 0.05 {flags}", seeds
@@ -158,9 +152,9 @@ def experiments() -> Iterator[tuple[str, str, int]]:
     yield "short", SHORT, 3
     for name, (_, flags) in RECIPE.items():
         yield f"short-{name}", f"{SHORT} {flags}", 1
-    for name, (_, flags) in BRIEF.items():
-        if flags:
-            yield f"brief-{name}", f"{FAST} --steps 3333 {flags}", 3
+    yield "brief", BRIEF, 3
+    for name, (_, flags) in LEADS.items():
+        yield f"brief-{name}", f"{BRIEF} {flags}", 3
     for name in FOLDERS:
         command = f"sadt.py --data datasets/few/{name}/scans"
         yield f"folder-{name}-sadt", command, 3
@@ -281,11 +275,6 @@ def seeds(runs: list[dict[str, Any]]) -> str:
     return str(len(runs) or "not run")
 
 
-def commits(runs: list[dict[str, Any]]) -> list[str]:
-    """The earlier commits that these runs were measured at."""
-    return sorted({one["commit"] for one in runs if "commit" in one})
-
-
 def spent(runs: list[dict[str, Any]], key: str = "seconds", unit: int = 60) -> str:
     """The mean for each kind of hardware that they were spent on."""
     times = defaultdict(list)
@@ -332,33 +321,26 @@ def paper(found: Scores) -> Table:
 
 
 def acdc(found: Scores) -> Table:
+    scores = ["Dice %", "Plain Dice %", "Published", "Jaccard %", "95HD", "ASD", "Val. Dice %"]
+    yield ["Labels", "Method", "Seeds", *scores, "Minutes"]
     rows = [
         (percent, title, f"{theirs:.2f}", found[f"acdc{percent}-{method}"])
         for percent, published in PUBLISHED.items()
         for (method, title), theirs in zip(NAMES.items(), published, strict=True)
     ]
-    rows += [(percent, title, "", found[f"acdc-{n}"]) for n, (percent, title, _) in AIMS.items()]
-    scores = ["Dice %", "Plain Dice %", "Published", "Jaccard %", "95HD", "ASD", "Val. Dice %"]
-    yield ["Labels", "Method", "Seeds", *scores, "Minutes"]
+    rows += [(percent, title, "", found[name]) for name, (percent, title, _) in MORE.items()]
     for percent, title, theirs, runs in sorted(rows, key=lambda row: row[0]):
         dice, *rest = (of(runs, "test", key) for key in FOUR)
         scores = [dice, of(runs, "plain"), theirs, *rest, of(runs, "val")]
-        title += "".join(f", at {commit}" for commit in commits(runs))
         yield [f"{percent}%", title, seeds(runs), *scores, spent(runs)]
 
 
-def additions(found: Scores) -> Table:
-    rows = [
-        ("3,333", title, found["acdc-third" if name == "third" else f"brief-{name}"])
-        for name, (title, _) in BRIEF.items()
-    ]
-    rows += [("10,000", "The second row", found["acdc5-view-sadt"])]
-    rows += [("15,000", "The second row, with BCP", found["acdc5-view-bcp"])]
-    yield ["Steps", "Recipe", "Seeds", "Val. Dice %", "Plain", "Test Dice %", "Plain"]
-    for steps, title, runs in rows:
-        scores = [of(runs, split) for split in ("val", "plain_val")]
-        tested = [of(runs * (steps != "3,333"), split) for split in ("test", "plain")]
-        yield [steps, title, seeds(runs), *scores, *tested]
+def second_view(found: Scores) -> Table:
+    yield ["Method", "Flags", "Seeds", "Dice %", "Plain Dice %", "Val. Dice %", "Minutes"]
+    for method, flags in VIEW.items():
+        runs = found[f"acdc5-view-{method}"]
+        scores = (of(runs, split) for split in ("test", "plain", "val"))
+        yield [NAMES[method], f"`{flags}`", seeds(runs), *scores, spent(runs)]
 
 
 def readings(found: Scores) -> Table:
@@ -370,7 +352,7 @@ def readings(found: Scores) -> Table:
 
 
 def pairs(found: Scores) -> dict[str, dict[str, np.ndarray]]:
-    """BCP's and SADT's scores, (patients, 4), as means over seeds, where one code ran both."""
+    """BCP's and SADT's scores, (patients, 4), as means over seeds, wherever both have run."""
     return {
         f"{percent}%, {preset}": {
             NAMES[method]: np.mean([[*one["patients"].values()] for one in runs], axis=0)
@@ -379,7 +361,7 @@ def pairs(found: Scores) -> dict[str, dict[str, np.ndarray]]:
         for percent in PUBLISHED
         for prefix, preset in (("acdc", "fast"), ("paper", "paper"))
         for two in [{method: found[f"{prefix}{percent}-{method}"] for method in ("bcp", "sadt")}]
-        if all(two.values()) and commits(two["bcp"]) == commits(two["sadt"])
+        if all(two.values())
     }
 
 
@@ -425,10 +407,10 @@ def folders(found: Scores) -> Table:
         ]
 
 
-def recipe(found: Scores) -> Table:
+def changes(found: Scores, prefix: str, tried: dict[str, tuple[str, str]]) -> Table:
     yield ["Change", "Flags", "Seeds", "Validation Dice %"]
-    for name, (title, flags) in {"": ("None", ""), **RECIPE}.items():
-        runs = found[f"short-{name}".rstrip("-")]
+    for name, (title, flags) in {"": ("None", ""), **tried}.items():
+        runs = found[f"{prefix}-{name}".rstrip("-")]
         yield [title, flags and f"`{flags}`", seeds(runs), of(runs, "val")]
 
 
@@ -497,10 +479,11 @@ def page(found: Scores) -> str:
         "readings": readings(found),
         "acdc": acdc(found),
         "t-test": t_test(found),
-        "additions": additions(found),
+        "second-view": second_view(found),
         "isic": isic(found),
         "folders": folders(found),
-        "recipe": recipe(found),
+        "recipe": changes(found, "short", RECIPE),
+        "leads": changes(found, "brief", LEADS),
         "active": active(found, STRATEGIES | VARIANTS),
         "criterion": criterion(found),
         **{f"saving-{source}": saving(found, source) for source in SAVING},

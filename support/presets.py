@@ -33,9 +33,6 @@ def sadt(cfg: Any) -> dict[str, Any]:
         values |= dict(views=True, one_region=name == "acdc")
         if name == "acdc":  # the myocardium is a few pixels thick
             values |= dict(size=(224, 224), grow=True, steps=10_000)
-            values |= dict(second_view=True, eval_teachers=True, one_object=True)
-            values |= dict(zoom=0.4, jitter=0.3, beta_0=0.05)
-            values |= dict(lambda_sup=0.25, lambda_d=0.125, lambda_s=0.125)
         if name not in data.NAMED:
             values |= _folder(cfg, "steps") | dict(pretrain_steps=200, second_view=True)
             values |= dict(size=(176, 176))  # the least that support/fit.py gives a large image

@@ -19,13 +19,13 @@ from support.scans import Encoding
 
 # config.json, results.json, checkpoint.pt and model.pt each carry it. It also rises with a release
 # that changes a method's code, since that renames the default folder: see identity._begun.
-FORMAT = 6
+FORMAT = 5
 # Format 1 did not record which settings a flag had given. Any might have been, but these, whose
 # defaults have changed since.
 MOVED = {
     "paper": "patch patches beta_0",
     "fast": "patch patches zoom jitter pretrain_steps steps round_steps norm k_weak weak_from "
-    "bins crf size beta_0 lambda_sup lambda_d lambda_s",
+    "bins crf size",
     "demo": "patch patches beta_0 batch pretrain_steps steps dropout zoom jitter filter_per_class "
     "pool_regions one_pair lambda_sup lambda_d lambda_s views one_region grey batch_norm flips "
     "rotate lr loss dice_per_image query_empty optimizer ema width initial size round_steps",

@@ -19,7 +19,7 @@ import data
 import dsal
 import sadt
 from benchmarks import reproduce
-from support import formats, identity, scans, stored
+from support import formats, scans
 from support.conftest import CPU, config, refusal, save, scan, train
 from support.files import Case
 
@@ -158,13 +158,3 @@ def test_plain_dice_is_that_of_the_same_training_with_one_view_and_every_region(
     assert kept["plain_val"]["dice"] == pytest.approx(plain["val"]["dice"])
     patients = [scores[0] for scores in kept["patients"].values()]
     assert len(patients) == 20 and np.mean(patients) == pytest.approx(fast, abs=0.01)
-
-
-def test_a_format_1_run_of_acdcs_earlier_recipe_belongs_to_the_same_command():
-    words = reproduce.FAST.split()[1:]
-    settings = identity.settings_of(config(sadt, *words, *reproduce.GENERAL.split()))
-    for newer in "second_view", "eval_teachers", "one_object", "cross_batch", "groups":
-        del settings[newer]
-    old = {"format": 1, "script": "sadt", "settings": settings}
-    Path("config.json").write_text(json.dumps(old))
-    assert identity.differences(stored.load_config(Path()), config(sadt, *words), "sadt") == []

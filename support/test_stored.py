@@ -31,7 +31,7 @@ from support.conftest import (
     train,
 )
 
-RELEASES = ("7799cbe", "7d94cc5", "5efd23b", "7b64c9c", "f797f8d")  # formats 1 to 5
+RELEASES = ("7799cbe", "7d94cc5", "5efd23b", "7b64c9c")  # formats 1 to 4
 STOPPED = {
     "sadt": (sadt, "--preset paper --no-largest-component"),
     "supervised": (sadt, "--method supervised"),
