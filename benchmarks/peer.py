@@ -60,6 +60,9 @@ def train(script: Any, stage: int, laps: Iterator[int]) -> None:
     writer = SimpleNamespace(add_scalar=add_scalar, add_image=lambda *_: None)
     script.SummaryWriter = lambda _: writer
     next(laps)
+    folder = script.pre_snapshot_path
     with suppress(StopIteration):
-        loop = script.pre_train if stage == 1 else script.self_train
-        loop(script.args, *[script.pre_snapshot_path] * stage)
+        if stage == 1:
+            script.pre_train(script.args, folder)
+        else:
+            script.self_train(script.args, folder, folder)

@@ -231,10 +231,8 @@ def keep(name: str, out: Path) -> None:
     """Copy what the tables need from a finished run folder."""
     scores = json.loads((out / "results.json").read_bytes())
     scores["settings"] = json.loads((out / "config.json").read_bytes())["settings"]
-    if re.match(
-        r"acdc|brief|tenth|paper\d", name
-    ):  # a patient's two frames are not independent cases
-        rows = defaultdict(list)
+    if re.match(r"acdc|brief|tenth|paper\d", name):
+        rows = defaultdict(list)  # a patient's two frames are not independent cases
         with (out / "cases.csv").open(encoding="utf-8") as file:
             for row in csv.DictReader(file):
                 if row["split"] == "test":
