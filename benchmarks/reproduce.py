@@ -320,7 +320,7 @@ def paper(found: Scores) -> Table:
 
 def acdc(found: Scores) -> Table:
     scores = ["Dice %", "Plain Dice %", "Published", "Jaccard %", "95HD", "ASD", "Val. Dice %"]
-    yield ["Labels", "Method", "Seeds", *scores, "Minutes"]
+    yield ["Labels", "Method", "Seeds", *scores, "Minutes", "Code"]
     rows = [
         (percent, title, f"{theirs:.2f}", found[f"acdc{percent}-{method}"])
         for percent, published in PUBLISHED.items()
@@ -330,7 +330,8 @@ def acdc(found: Scores) -> Table:
     for percent, title, theirs, runs in sorted(rows, key=lambda row: row[0]):
         dice, *rest = (of(runs, "test", key) for key in FOUR)
         scores = [dice, of(runs, "plain"), theirs, *rest, of(runs, "val")]
-        yield [f"{percent}%", title, seeds(runs), *scores, spent(runs)]
+        code = ", ".join(sorted({one.get("commit", "today's") for one in runs}))
+        yield [f"{percent}%", title, seeds(runs), *scores, spent(runs), code]
 
 
 def second_view(found: Scores) -> Table:
